@@ -1,0 +1,40 @@
+"""How losses and scores, ours and users', are found and say what they need."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from clip_voso.errors import VosoError, unknown
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def needs(*inputs: str) -> Callable[[F], F]:
+    """Declare the optional inputs that a loss or a score reads, so that only those are computed."""
+
+    def declare(function: F) -> F:
+        vars(function)["needs"] = frozenset(inputs)
+        return function
+
+    return declare
+
+
+def needs_of(function: Callable[..., Any], default: frozenset[str] = frozenset()) -> frozenset[str]:
+    return getattr(function, "needs", default)
+
+
+def find(kind: str, name: str, built_in: Mapping[str, F]) -> F:
+    """A built-in function, or the user's `module:function`, importable from the working folder."""
+    if name in built_in:
+        return built_in[name]
+    if ":" not in name:
+        raise unknown(kind, name, [*built_in, "module:function"])
+    module, _, function = name.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise VosoError(f"cannot load the {kind} {name!r}: {error}") from error

@@ -1,0 +1,131 @@
+"""Where a job runs: its device, its precision and its fellow processes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from clip_voso.errors import VosoError, unknown
+
+T = TypeVar("T")
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# With uneven shards a process may wait this long for the others. A dead one is noticed at once.
+PATIENCE = timedelta(hours=3)
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def best_precision(device: torch.device) -> str:
+    """The fastest precision that the device has instructions for. Emulated bf16 is ten times slower."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "mps":
+        return "fp16"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+    rank: int = 0
+    world_size: int = 1
+    compile: bool = False
+
+    @classmethod
+    def single(
+        cls, precision: str = "auto", device: torch.device | str | None = None, compile: bool = False
+    ) -> "Runtime":
+        """This process alone, even inside someone else's distributed job."""
+        device = best_device() if device is None else torch.device(device)
+        if precision not in ("auto", *DTYPES):
+            raise unknown("precision", precision, ["auto", *DTYPES])
+        return cls(device, best_precision(device) if precision == "auto" else precision, compile=compile)
+
+    @classmethod
+    def launched(cls, precision: str = "auto", compile: bool = False) -> "Runtime":
+        """This process and any others that `accelerate launch` or `torchrun` started with it."""
+        from accelerate import PartialState
+
+        expected = int(os.environ.get("WORLD_SIZE", 1))
+        # Unless told to use the CPU, Accelerate leaves processes without a GPU unconnected.
+        on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or (
+            expected > 1 and not torch.cuda.is_available()
+        )
+        state = PartialState(cpu=on_cpu, timeout=PATIENCE)
+        if state.num_processes != expected:
+            raise VosoError(f"{expected} processes were launched, but only {state.num_processes} connected")
+        alone = cls.single(precision, "cpu" if state.device.type == "cpu" else state.device)
+        return cls(alone.device, alone.precision, state.process_index, state.num_processes, compile)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def batch_size(self, image_size: tuple[int, int]) -> int:
+        """Images per forward pass. A CPU is fastest when the activations stay in its cache."""
+        at_224 = {"cpu": 8, "mps": 32}.get(self.device.type, 128)
+        return max(1, min(8 * at_224, at_224 * 224 * 224 // (image_size[0] * image_size[1])))
+
+    @property
+    def decoders(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(1, min(32, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.device.type != "cuda" or tensor.is_cuda:
+            return tensor
+        with torch.cuda.device(self.device):  # A new thread would start on GPU 0.
+            return tensor.pin_memory()
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Move a tensor to the device without making the host wait for the GPU."""
+        return self.pinned(tensor).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.world_size]
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, by rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def gather_shares(self, results: Sequence[T]) -> list[T]:
+        """Undo `share`: the results of all processes, in the order of the items that were shared out."""
+        shares = self.gather(results)
+        return [shares[i % self.world_size][i // self.world_size] for i in range(sum(map(len, shares)))]
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum `tensor` over the processes, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def assemble(self, share: torch.Tensor, rows: slice, count: int) -> torch.Tensor:
+        """The whole tensor of which each process holds some `rows`. Shares may be uneven or empty."""
+        if self.world_size == 1:
+            return share
+        whole = share.new_zeros(count, *share.shape[1:])
+        whole[rows] = share
+        return self.sum(whole)
+
+    def wait(self) -> None:
+        self.gather(None)
