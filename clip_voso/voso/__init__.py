@@ -1,0 +1,1 @@
+"""VOSo as plain tensor code that knows no model."""
