@@ -1,0 +1,46 @@
+"""A scores.csv that its user has corrected, as a labelled source."""
+
+from pathlib import Path
+
+from clip_voso.console import say
+from clip_voso.data.classes import ClassList, canonical
+from clip_voso.data.lists import read_table, source_of
+from clip_voso.data.samples import Source
+from clip_voso.data.sources import open_source
+from clip_voso.data.tables import read_text
+from clip_voso.errors import VosoError
+
+SCORE_COLUMNS = "key", "classindex", "classname", "score"
+
+
+def open_labelled(spec: str, classes: ClassList) -> Source:
+    """Any source. Of a scores.csv only the corrected rows count: the rest are the detector's own guesses."""
+    file, _, root = spec.partition("::")
+    path = Path(file)
+    if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
+        return open_source(spec, "train")
+    header, rows = read_table(path, read_text(path))
+    if not set(SCORE_COLUMNS) <= set(header):
+        return open_source(spec, "train")
+    if not len(classes):
+        raise VosoError(
+            f"{path} holds a detector's guesses; pass that --detector, so that corrections can be told"
+        )
+
+    guesses = {number: canonical(name) for number, name in zip(classes.numbers, classes.names, strict=True)}
+    entries = []
+    for line, row in rows:
+        key, index, name, _ = (row[header.index(column)] for column in SCORE_COLUMNS)
+        number = index.partition(".")[0]
+        if index and not (number.isdecimal() and int(number) in guesses):
+            raise VosoError(
+                f"{path}, line {line}: the detector has no class_index {index}; leave it or clear it"
+            )
+        if name and (not index or canonical(name) != guesses[int(number)]):
+            entries.append((line, key, name))
+    if not entries:
+        raise VosoError(
+            f"{path} has no corrected rows; change a row's class_name, or clear its class_index to confirm it"
+        )
+    say(f"{len(entries)} of the {len(rows)} rows of {path} were corrected")
+    return source_of(path, entries, Path(root) if root else None, numbers_are_names=True)

@@ -1,0 +1,85 @@
+"""What every kind of source boils down to: parts that can be read apart, each a run of samples."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from clip_voso.data.images import UnreadableImage
+
+MAX_IMAGE_BYTES = 2**29
+
+Label = str | int | None
+
+
+class FileSlice(NamedTuple):
+    """Bytes on a local disk that have not been read yet. A size of -1 is the whole file."""
+
+    path: str
+    offset: int = 0
+    size: int = -1
+
+
+class Sample(NamedTuple):
+    key: str
+    label: Label
+    content: bytes | FileSlice
+
+    def read(self) -> bytes:
+        if isinstance(self.content, bytes):
+            return self.content
+        path, offset, size = self.content
+        try:
+            if (Path(path).stat().st_size if size < 0 else size) > MAX_IMAGE_BYTES:
+                raise UnreadableImage(f"larger than the limit of {MAX_IMAGE_BYTES >> 20} MB")
+            with Path(path).open("rb") as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise UnreadableImage(error.strerror or str(error)) from error
+
+
+class Part(NamedTuple):
+    """A shard, a row group or a run of files. One process reads each."""
+
+    samples: Callable[[], Iterator[Sample]]
+    count: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    parts: list[Part]
+    # What integer labels stand for, where the source says.
+    label_names: Mapping[int, str] = field(default_factory=dict)
+    # The prompt wording of a label, where the source has one of its own.
+    prompt_names: Mapping[int, str] = field(default_factory=dict)
+    # The labels that occur, as far as they are known without reading the parts.
+    known_labels: frozenset[Label] = frozenset()
+    remote: bool = False
+
+    @classmethod
+    def of(cls, name: str, samples: list[Sample]) -> "Source":
+        runs = (samples[start : start + 64] for start in range(0, len(samples), 64))
+        parts = [Part(run.__iter__, len(run)) for run in runs]
+        return cls(name, parts, known_labels=frozenset(sample.label for sample in samples))
+
+    def samples(self) -> Iterator[Sample]:
+        for part in self.parts:
+            yield from part.samples()
+
+
+def count_of(parts: list[Part]) -> int | None:
+    counts = [part.count for part in parts if part.count is not None]
+    return sum(counts) if len(counts) == len(parts) else None
+
+
+def digest(data: bytes) -> int:
+    """A 63-bit hash that is the same on every machine."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1
+
+
+def lot(seed: int, key: str) -> int:
+    """An image's lottery number. Whatever is random about it comes from here, never from file order."""
+    return digest(f"{seed}/{key}".encode())

@@ -1,0 +1,54 @@
+"""CSV as people save it, and CSV that spreadsheets will not run."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from clip_voso.errors import VosoError
+
+MAX_TEXT_BYTES = 2**29
+SEPARATORS = ",;\t|"
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise VosoError(f"{path}: no such file")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise VosoError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MB for lists")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise VosoError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+def read_rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+    """The rows that hold anything, with their line numbers."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [_unguard(cell.strip()) for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise VosoError(f"{path}, line {reader.line_num}: {error}") from error
+    return [(line, row) for line, row in rows if any(row) and row[0] != "sep="]
+
+
+def csv_text(rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [_guard(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    return text.getvalue()
+
+
+def _guard(cell: str) -> str:
+    return f"'{cell}" if cell.lstrip("'").startswith(FORMULA_STARTS) else cell
+
+
+def _unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and cell.lstrip("'").startswith(FORMULA_STARTS) else cell
