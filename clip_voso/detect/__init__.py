@@ -1,0 +1,1 @@
+"""Scores, thresholds, metrics, the detector and its file."""

@@ -1,0 +1,139 @@
+"""One pass over a test set that serves every detector and score sharing an encoder."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from clip_voso.data.samples import Source
+from clip_voso.data.stream import Item, decoded_batches
+from clip_voso.detect.detector import Detector, Outputs
+from clip_voso.detect.scores import Score
+from clip_voso.errors import VosoError
+
+MISTAKES_KEPT = 8
+THUMBNAIL_SIDE = 112
+
+
+class Entrant(NamedTuple):
+    name: str
+    detector: Detector
+    scores: dict[str, Score]  # The first one picks the mistakes that are shown.
+
+
+class Mistake(NamedTuple):
+    badness: float
+    key: str
+    caption: str
+    thumbnail: Image.Image
+
+
+@dataclass(frozen=True)
+class SetResult:
+    """One entrant's results on the readable images of one set, in the source's order."""
+
+    columns: dict[str, np.ndarray]  # part, digest, label (-1 for none), prediction, confidence
+    scores: dict[str, np.ndarray]
+    mistakes: dict[str, list[Mistake]]
+    unreadable: list[str]
+
+
+@torch.no_grad()
+def run_set(
+    entrants: Sequence[Entrant], source: Source, is_id: bool, cache: Path | None = None
+) -> list[SetResult]:
+    collectors = [_Collector(entrant, source, is_id) for entrant in entrants]
+    by_encoder = defaultdict(list)
+    for collector in collectors:
+        by_encoder[collector.entrant.detector.encoder.fingerprint].append(collector)
+    for group in by_encoder.values():
+        first = group[0].entrant.detector
+        scores = [score for collector in group for score in collector.entrant.scores.values()]
+        for items, pixels in decoded_batches(
+            source, first.encoder.preprocess, first.encoder.runtime, source.name
+        ):
+            seen = first.observe(pixels, scores, cache) if len(pixels) else None
+            for collector in group:
+                collector.unreadable += [item.key for item in items if item.pixels is None]
+                if seen:
+                    detector = collector.entrant.detector
+                    evidence = detector.evidence(seen.images, seen.features, seen.patches)
+                    readable = [item for item in items if item.pixels is not None]
+                    collector.add(readable, detector.judge(evidence, collector.entrant.scores))
+    return [collector.combined() for collector in collectors]
+
+
+class _Collector:
+    def __init__(self, entrant: Entrant, source: Source, is_id: bool) -> None:
+        self.entrant, self.source, self.is_id = entrant, source, is_id
+        self.match = entrant.detector.classes.matcher(source)
+        self.batches: list[SetResult] = []
+        self.mistakes: dict[str, list[Mistake]] = defaultdict(list)
+        self.unreadable: list[str] = []
+
+    def add(self, items: list[Item], outputs: Outputs) -> None:
+        labels = [self.match(item.label) if self.is_id and item.label is not None else -1 for item in items]
+        columns = {
+            "part": np.array([item.part for item in items]),
+            "digest": np.array([item.digest for item in items]),
+            "label": np.array(labels),
+            "prediction": outputs.classes.copy(),
+            "confidence": outputs.confidence.copy(),
+        }
+        self.batches.append(
+            SetResult(columns, {name: s.copy() for name, s in outputs.scores.items()}, {}, [])
+        )
+        for kind, badness, item, caption in self._candidates(items, labels, outputs):
+            kept = self.mistakes[kind]
+            if len(kept) < MISTAKES_KEPT or badness > kept[-1].badness:
+                assert item.pixels is not None
+                thumbnail = Image.fromarray(item.pixels.permute(1, 2, 0).numpy()).resize(
+                    (THUMBNAIL_SIDE,) * 2
+                )
+                self.mistakes[kind] = _worst([*kept, Mistake(float(badness), item.key, caption, thumbnail)])
+
+    def _candidates(
+        self, items: list[Item], labels: list[int], outputs: Outputs
+    ) -> Iterator[tuple[str, float, Item, str]]:
+        names, scores = self.entrant.detector.classes.names, next(iter(outputs.scores.values()))
+        for item, label, guess, confidence, score in zip(items, labels, *outputs[:2], scores, strict=True):
+            caption = f"{names[guess]}, score {score:.4g}"
+            yield ("rejected", -score, item, caption) if self.is_id else ("accepted", score, item, caption)
+            if label not in (-1, guess):
+                yield (
+                    "misclassified",
+                    confidence,
+                    item,
+                    f"{names[label]} taken for {names[guess]} ({confidence:.0%})",
+                )
+
+    def combined(self) -> SetResult:
+        own = self.batches, dict(self.mistakes), self.unreadable
+        shares = self.entrant.detector.encoder.runtime.gather(own)
+        batches = [batch for share in shares for batch in share[0]]
+        if not batches:
+            raise VosoError(f"none of the images of {self.source.name} is readable")
+        order = np.concatenate([batch.columns["part"] for batch in batches]).argsort(kind="stable")
+        kinds = sorted({kind for share in shares for kind in share[1]})
+        return SetResult(
+            columns={
+                name: np.concatenate([b.columns[name] for b in batches])[order] for name in batches[0].columns
+            },
+            scores={
+                name: np.concatenate([b.scores[name] for b in batches])[order] for name in batches[0].scores
+            },
+            mistakes={
+                kind: _worst([m for share in shares for m in share[1].get(kind, [])]) for kind in kinds
+            },
+            unreadable=sorted(key for share in shares for key in share[2]),
+        )
+
+
+def _worst(mistakes: list[Mistake]) -> list[Mistake]:
+    return heapq.nlargest(MISTAKES_KEPT, mistakes, key=lambda mistake: mistake[:2])
