@@ -1,0 +1,1 @@
+"""Prompt learning on a frozen open_clip model."""

@@ -1,0 +1,95 @@
+"""Loading a frozen open_clip model, never with random weights or the wrong activation."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+
+from clip_voso.data.images import Preprocess
+from clip_voso.errors import VosoError, unknown
+from clip_voso.files import tensor_fingerprint
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The arguments that give stock open_clip this model, and a hash that proves the weights."""
+
+    model: str
+    pretrained: str | None
+    quick_gelu: bool
+    weights: str
+
+    @property
+    def spec(self) -> str:
+        return f"{self.model}/{self.pretrained}" if self.pretrained else self.model
+
+
+@dataclass(frozen=True)
+class Backbone:
+    model: Any
+    tokenizer: Any
+    preprocess: Preprocess
+    identity: Identity
+    scale: float
+
+
+def parse_backbone(spec: str) -> tuple[str, str | None]:
+    """open_clip's model name and tag for `NAME`, `NAME/TAG`, `hf-hub:ORG/REPO` or a folder."""
+    if spec.startswith("hf-hub:"):
+        return spec, None
+    folder = Path(spec.removeprefix("local-dir:")).expanduser()
+    if (folder / "open_clip_config.json").is_file():
+        return f"local-dir:{folder.resolve()}", None
+    if spec.startswith("local-dir:") or folder.is_absolute() or folder.is_dir():
+        raise VosoError(
+            f"the backbone {folder} is not a folder with an open_clip_config.json; see --backbone"
+        )
+    models = open_clip.list_models()
+    name, tag = spec.replace("/", "-"), None
+    if name not in models:
+        name, _, tag = spec.replace(":", "/").rpartition("/")
+        name = name.replace("/", "-")
+    if name not in models:
+        raise unknown("backbone", name or spec, models)
+    tags = open_clip.list_pretrained_tags_by_model(name)
+    if not tags:
+        raise VosoError(f"open_clip has no pretrained weights for the backbone {name}")
+    if tag is None and "openai" not in tags and len(tags) > 1:
+        raise VosoError(f"say which weights the backbone needs, as in {name}/TAG: {', '.join(tags)}")
+    tag = tag or ("openai" if "openai" in tags else tags[0])
+    if tag not in tags:
+        raise unknown(f"tag for the backbone {name}:", tag, tags)
+    return name, tag
+
+
+def load_backbone(spec: str) -> Backbone:
+    name, tag = parse_backbone(spec)
+    quick_gelu = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        model = open_clip.create_model(name, tag, force_quick_gelu=quick_gelu, require_pretrained=True)
+        tokenizer = open_clip.get_tokenizer(name)
+    except Exception as error:  # Downloads, configs and checkpoints each fail in their own way.
+        raise VosoError(f"cannot load the backbone {spec}: {error}") from error
+    if not hasattr(model, "visual") or not model.traits.contrastive or model.traits.requires_naflex_data:
+        raise VosoError(f"the backbone {spec} is not a contrastive image-text model")
+    model.eval().requires_grad_(False)
+
+    config = model.visual.preprocess_cfg
+    size = config["size"]
+    preprocess = Preprocess(
+        (size, size) if isinstance(size, int) else size,
+        config["mean"],
+        config["std"],
+        config["interpolation"],
+        config["resize_mode"],
+    )
+    # A sample of each tensor tells any two trainings apart, and takes no time to hash.
+    sample = {
+        key: value.flatten()[:: max(1, value.numel() // 1024)] for key, value in model.named_parameters()
+    }
+    identity = Identity(name, tag, quick_gelu, tensor_fingerprint(sample))
+    return Backbone(model, tokenizer, preprocess, identity, float(torch.exp(model.logit_scale)))

@@ -1,0 +1,78 @@
+"""Negative labels (NegLabel, Jiang et al. 2024): words far from every class, which stand for "unknown"."""
+
+import gzip
+from collections.abc import Sequence
+from importlib.resources import files
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clip_voso.clip.text import TextTower
+from clip_voso.console import progress
+from clip_voso.data.stream import batched
+from clip_voso.files import cache_folder, fingerprint, load_tensors, save_tensors
+
+CLASS_TEMPLATE = "the nice {}."
+WORD_TEMPLATES = {"nouns": CLASS_TEMPLATE, "adjectives": "This is a {} photo."}
+KEPT_SHARE = 0.15
+GROUPS = 100
+WORDS_PER_FILE = 2048
+CACHE_VERSION = 1
+
+
+def packaged_words(kind: str) -> list[str]:
+    return (
+        gzip.decompress((files("clip_voso.clip") / "words" / f"{kind}.txt.gz").read_bytes())
+        .decode()
+        .splitlines()
+    )
+
+
+def mine_negatives(
+    tower: TextTower, classes: Tensor, share: float = 1.0, extra: Sequence[str] = ()
+) -> Tensor:
+    """Embeddings [groups, words, dim] of the words least like `classes`, and of the user's `extra` words.
+
+    `classes` are embedded with CLASS_TEMPLATE. A `share` below 1 searches only part of the vocabulary.
+    """
+    kept = []
+    for kind, template in WORD_TEMPLATES.items():
+        words = packaged_words(kind)
+        words = [
+            words[i] for i in np.linspace(0, len(words) - 1, max(8, round(share * len(words))), dtype=int)
+        ]
+        embeddings = _embed_cached(tower, [template.replace("{}", word) for word in words], kind)
+        closeness = torch.cat([(block @ classes.T).quantile(0.95, dim=1) for block in embeddings.split(256)])
+        kept.append(embeddings[closeness.argsort(stable=True)[: int(KEPT_SHARE * len(words))].sort().values])
+    negatives = torch.cat(kept)
+    negatives = negatives[torch.from_numpy(np.random.default_rng(0).permutation(len(negatives)))]
+    groups = max(1, min(round(GROUPS * share), len(negatives)))
+    grouped = negatives[: len(negatives) // groups * groups].unflatten(0, (groups, -1))
+    if extra:  # A user's word joins every group. In one group of a hundred it would change nothing.
+        own = tower.embed_templates(extra, [CLASS_TEMPLATE])
+        grouped = torch.cat([grouped, own.expand(groups, -1, -1)], dim=1)
+    return grouped.half().float()  # As a detector file stores them.
+
+
+def _embed_cached(tower: TextTower, texts: list[str], kind: str) -> Tensor:
+    runtime = tower.runtime
+    folder = (
+        cache_folder()
+        / "words"
+        / fingerprint(tower.backbone.identity.weights, str(tower.dtype), CACHE_VERSION)
+    )
+    blocks = [
+        (folder / f"{fingerprint(block)}.safetensors", block) for block in batched(texts, WORDS_PER_FILE)
+    ]
+    own = runtime.share(blocks)
+    with progress(
+        f"embedding {kind}, once per backbone", sum(not path.exists() for path, _ in own)
+    ) as advance:
+        for path, block in own:
+            if not path.exists():
+                embeddings = tower.embed(tower.tokenize(block), exact=False).half()
+                save_tensors(path, "word cache", CACHE_VERSION, {"embeddings": embeddings}, {})
+                advance(1)
+    loaded = [load_tensors(path, "word cache", CACHE_VERSION)[0]["embeddings"] for path, _ in own]
+    return torch.cat(runtime.gather_shares(loaded)).to(runtime.device).float()

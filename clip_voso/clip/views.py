@@ -1,0 +1,174 @@
+"""An image's clean, masked and mixed views, reduced to features.
+
+Crop, damage and partner follow from the image's lot and the draw's number alone.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clip_voso.clip.recipe import PromptRecipe
+from clip_voso.clip.vision import ClipEncoder, class_directions
+from clip_voso.data.classes import ClassList
+from clip_voso.data.images import UnreadableImage, decode
+from clip_voso.data.selection import ImageTable
+from clip_voso.data.stream import prefetch
+from clip_voso.errors import VosoError
+from clip_voso.voso.outliers import draw_damage, mask_view, mix_view, noise_like
+
+VIEWS = "clean", "patches", "masked", "mixed"
+
+
+class Rows(NamedTuple):
+    """Pairs of an image's place in the table and a draw's number."""
+
+    images: np.ndarray
+    draws: np.ndarray
+
+    def take(self, which: Any) -> "Rows":
+        return Rows(self.images[which], self.draws[which])
+
+
+class ViewMaker:
+    """Each view is a tensor with a row per image. A masked row ends in `t1`; a mixed row in `t2` and `lam`."""
+
+    def __init__(
+        self,
+        encoder: ClipEncoder,
+        table: ImageTable,
+        classes: ClassList,
+        zero_shot: Tensor,
+        recipe: PromptRecipe,
+    ) -> None:
+        self.encoder, self.table, self.classes, self.recipe = encoder, table, classes, recipe
+        self.directions = class_directions(zero_shot)
+
+    def layout(self, view: str) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and type of one row."""
+        dim = self.directions.shape[1]
+        if view == "patches":
+            return (int(np.prod(self.encoder.visual.grid_size)), dim), torch.float16
+        return (dim + {"clean": 0, "masked": 1, "mixed": 2}[view],), torch.float32
+
+    def settings(self, view: str) -> dict[str, Any]:
+        """Everything that a view's rows depend on, other than what `row_ids` covers."""
+        recipe = self.recipe
+        saliency = {"classes": self.classes.names, "template": recipe.template}
+        return {"encoder": self.encoder.fingerprint} | {
+            "masked": saliency | {"beta": recipe.masked_beta, "fill": recipe.fill},
+            "mixed": saliency | {"beta": recipe.mixed_beta, "blend": recipe.blend_beta},
+        }.get(view, {})
+
+    def row_ids(self, view: str, rows: Rows) -> np.ndarray:
+        """Hashes of the image bytes, labels and random numbers behind each row."""
+        table = self.table
+        chance = _mix(table.lots[rows.images], rows.draws)
+        crop = _mix(chance, np.array([round(self.recipe.min_crop_area * 1e6)]))
+        ids = _mix(table.digests[rows.images], np.where(self._is_centred(rows.draws), np.uint64(0), crop))
+        if view in ("masked", "mixed"):
+            ids = _mix(ids, chance, table.labels[rows.images])
+        return _mix(ids, table.digests[self.partners(rows)]) if view == "mixed" else ids
+
+    def partners(self, rows: Rows) -> np.ndarray:
+        """Any other training image, whatever its class."""
+        count = len(self.table)
+        offsets = _mix(rows.draws, self.table.lots[rows.images]) % np.uint64(count - 1)
+        return (rows.images + 1 + offsets.astype(np.int64)) % count
+
+    def encode(self, jobs: Iterable[tuple[Rows, Collection[str]]]) -> Iterator[dict[str, Tensor]]:
+        """The wanted views of each job's rows. Decoding runs ahead, across jobs."""
+        runtime = self.encoder.runtime
+        size = runtime.batch_size(self.encoder.preprocess.size)
+        batches = (
+            (rows.take(slice(start, start + size)), views, start + size >= len(rows.images))
+            for rows, views in jobs
+            for start in range(0, max(len(rows.images), 1), size)
+        )
+        pieces = []
+        for (rows, views, last), loaded in prefetch(
+            lambda b: (b, self._load(*b[:2])), batches, runtime.decoders
+        ):
+            pieces.append(self._encode(rows, views, loaded))
+            if last:
+                yield {view: torch.cat([piece[view] for piece in pieces]) for view in views}
+                pieces = []
+
+    def _is_centred(self, draws: Any) -> Any:
+        return (draws == 0) & self.recipe.centre_first
+
+    def _rng(self, image: int, draw: int, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self.table.lots[image], draw, purpose])
+
+    def _pixels(self, image: int, draw: int, rng_image: int, purpose: int) -> Tensor:
+        sample, preprocess = self.table.sample(image), self.encoder.preprocess
+        try:
+            decoded = decode(sample.read())
+        except UnreadableImage as error:
+            raise VosoError(f"{sample.key} changed during the run and cannot be read: {error}") from error
+        if self._is_centred(draw):
+            return preprocess.pixels(decoded)
+        return preprocess.random_crop(decoded, self._rng(rng_image, draw, purpose), self.recipe.min_crop_area)
+
+    def _load(self, rows: Rows, views: Collection[str]) -> dict[str, Tensor]:
+        pairs = list(zip(*rows, strict=True))
+        if not pairs:
+            return {}
+        loaded = {
+            "pixels": torch.stack([self._pixels(image, draw, image, 0) for image, draw in pairs]),
+            "labels": torch.from_numpy(self.table.labels[rows.images]),
+        }
+        if {"masked", "mixed"} & set(views):
+            loaded["damage"] = torch.cat(
+                [draw_damage(self.recipe, self._rng(*pair, 1), 1) for pair in pairs], dim=1
+            )
+        if "mixed" in views:
+            others = zip(self.partners(rows), pairs, strict=True)
+            loaded["partners"] = torch.stack(
+                [self._pixels(other, draw, image, 2) for other, (image, draw) in others]
+            )
+        return {name: self.encoder.runtime.pinned(tensor) for name, tensor in loaded.items()}
+
+    @torch.no_grad()
+    def _encode(self, rows: Rows, views: Collection[str], loaded: dict[str, Tensor]) -> dict[str, Tensor]:
+        encoder, device = self.encoder, self.encoder.runtime.device
+        if not loaded:
+            return {
+                v: torch.empty(0, *self.layout(v)[0], dtype=self.layout(v)[1], device=device) for v in views
+            }
+        loaded = {name: encoder.runtime.upload(tensor) for name, tensor in loaded.items()}
+        images, made = encoder.normalise(loaded["pixels"]), {}
+        if "damage" in loaded:
+            t1, t2, lam = loaded["damage"]
+            clean, saliency = encoder.with_saliency(
+                images, self.directions[loaded["labels"]], "patches" in views
+            )
+        else:
+            clean = encoder(images, "patches" in views)
+        made["clean"] = clean.features
+        if clean.patches is not None:
+            made["patches"] = clean.patches.half()
+        if "masked" in views:
+            fill: Tensor | float = 0.0
+            if self.recipe.fill == "noise":
+                fill = torch.stack(
+                    [noise_like(images[0], self._rng(*pair, 3)) for pair in zip(*rows, strict=True)]
+                )
+            made["masked"] = torch.column_stack([encoder(mask_view(images, saliency, t1, fill)).features, t1])
+        if "mixed" in views:
+            mixed = mix_view(images, encoder.normalise(loaded["partners"]), saliency, t2, lam)
+            made["mixed"] = torch.column_stack([encoder(mixed).features, t2, lam])
+        return made
+
+
+def _mix(*columns: np.ndarray) -> np.ndarray:
+    """SplitMix64 over several columns of integers."""
+    state = np.zeros(1, dtype=np.uint64)
+    for column in columns:
+        state = (state ^ column.astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state = state ^ (state >> np.uint64(31))
+    return state
