@@ -1,0 +1,1 @@
+"""ResNets trained from scratch with VOSo, on CIFAR-sized images."""

@@ -1,0 +1,67 @@
+"""A trained ResNet as a detector's encoder, and its class activation maps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clip_voso.cifar.networks import make_trunk
+from clip_voso.data.images import Preprocess
+from clip_voso.detect.encoder import Encoded, Encoder, Head
+from clip_voso.files import tensor_fingerprint
+from clip_voso.runtime import Runtime
+from clip_voso.voso.regions import enlarge, scale_min_max
+
+
+class ResNetEncoder(Encoder):
+    has_patches = True
+
+    def __init__(
+        self,
+        architecture: str,
+        width: int,
+        weights: Mapping[str, Tensor],
+        preprocess: Preprocess,
+        runtime: Runtime,
+    ) -> None:
+        super().__init__(preprocess, runtime)
+        self._description = {
+            "architecture": architecture,
+            "width": width,
+            "weights": tensor_fingerprint(weights),
+        }
+        self.trunk = make_trunk(architecture, width)[0]
+        self.trunk.load_state_dict(weights)
+        self.eval().requires_grad_(False).to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "resnet", **self._description}
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        return self.trunk.state_dict()
+
+    def forward(self, images: Tensor, patches: bool = False) -> Encoded:
+        maps = self._maps(images)
+        return Encoded(maps.mean(dim=(2, 3)), maps.flatten(2).mT if patches else None)
+
+    def with_saliency(
+        self, images: Tensor, directions: Tensor, patches: bool = False
+    ) -> tuple[Encoded, Tensor]:
+        maps = self._maps(images)
+        return Encoded(maps.mean(dim=(2, 3))), _activation_map(maps, directions, images)
+
+    @torch.no_grad()
+    def top_class_saliency(self, images: Tensor, head: Head) -> Tensor:
+        """The class activation map (Zhou et al. 2016) of each image's predicted class."""
+        maps = self._maps(images)
+        return _activation_map(maps, head.weight[head(maps.mean(dim=(2, 3))).argmax(dim=1)], images)
+
+    def _maps(self, images: Tensor) -> Tensor:
+        with self.runtime.autocast():
+            return self.trunk(images).float()
+
+
+def _activation_map(maps: Tensor, directions: Tensor, images: Tensor) -> Tensor:
+    evidence = (maps * directions[:, :, None, None]).sum(dim=1)
+    return enlarge(scale_min_max(evidence), images.shape[-2:], "bilinear")

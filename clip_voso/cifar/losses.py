@@ -1,0 +1,104 @@
+"""The training methods. Each is a function from a `Step` to a scalar."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from clip_voso.cifar.augment import add_noise, warp
+from clip_voso.cifar.recipe import CifarRecipe
+from clip_voso.voso.loss import voso_loss
+from clip_voso.voso.outliers import make_outliers
+
+DISTORTIONS = {"gaussian": add_noise, "elastic": warp}
+
+
+@dataclass(frozen=True)
+class Step:
+    recipe: CifarRecipe
+    logits: Callable[..., Tensor]  # From images, and whether to use the auxiliary norms
+    images: Tensor  # Augmented and normalised
+    labels: Tensor
+    rng: np.random.Generator
+    saliency: Tensor | None = None
+    outlier_images: Tensor | None = None  # From the auxiliary source
+
+
+def cross_entropy(step: Step) -> Tensor:
+    return F.cross_entropy(step.logits(step.images), step.labels)
+
+
+def label_smoothing(step: Step) -> Tensor:
+    return F.cross_entropy(step.logits(step.images), step.labels, label_smoothing=step.recipe.smoothing)
+
+
+def logitnorm(step: Step) -> Tensor:
+    """Wei et al. 2022."""
+    logits = F.normalize(step.logits(step.images), dim=1) / step.recipe.logitnorm_temperature
+    return F.cross_entropy(logits, step.labels)
+
+
+def mixup(step: Step, auxiliary: bool = False) -> Tensor:
+    """Zhang et al. 2018. The batch is already shuffled, so each image's partner is its neighbour."""
+    lam = step.rng.beta(*step.recipe.blend_beta)
+    logits = step.logits(torch.lerp(step.images.roll(1, 0), step.images, lam), auxiliary)
+    if step.recipe.hard_labels:
+        return _to_uniform(logits)
+    return lam * F.cross_entropy(logits, step.labels) + (1 - lam) * F.cross_entropy(
+        logits, step.labels.roll(1)
+    )
+
+
+def regmixup(step: Step) -> Tensor:
+    """Pinto et al. 2022."""
+    return cross_entropy(step) + mixup(step, auxiliary=True)
+
+
+def outlier_exposure(step: Step) -> Tensor:
+    """Hendrycks et al. 2019, who pass both kinds of image as one batch."""
+    assert step.outlier_images is not None
+    known, unknown = step.logits(torch.cat([step.images, step.outlier_images])).chunk(2)
+    return F.cross_entropy(known, step.labels) + step.recipe.outlier_weight * _to_uniform(unknown)
+
+
+def mixoe(step: Step) -> Tensor:
+    """Zhang et al. 2023."""
+    assert step.outlier_images is not None
+    lam = step.rng.beta(*step.recipe.blend_beta)
+    logits = step.logits(torch.lerp(step.outlier_images, step.images, lam))
+    return cross_entropy(step) + step.recipe.outlier_weight * F.cross_entropy(
+        logits, step.labels, label_smoothing=1 - lam
+    )
+
+
+def voso(step: Step) -> Tensor:
+    recipe, images = step.recipe, step.images
+    saliency = torch.zeros_like(images[:, 0]) if step.saliency is None else step.saliency
+    outliers = make_outliers(images, step.labels, saliency, recipe, step.rng, recipe.draw_per_image)
+    if recipe.outliers in DISTORTIONS:
+        outliers = outliers._replace(
+            masked=DISTORTIONS[recipe.outliers](images, 1 - outliers.damage.t1, step.rng)
+        )
+    clean = step.logits(images)
+    masked = step.logits(outliers.masked, recipe.masked_through_auxiliary) if recipe.masked_weight else None
+    mixed = step.logits(outliers.mixed, True) if recipe.mixed_weight else None
+    return voso_loss(clean, masked, mixed, step.labels, outliers.partner_labels, outliers.damage, recipe)
+
+
+def _to_uniform(logits: Tensor) -> Tensor:
+    return -logits.log_softmax(dim=1).mean()
+
+
+LOSSES: dict[str, Callable[[Step], Tensor]] = {
+    "voso": voso,
+    "cross-entropy": cross_entropy,
+    "label-smoothing": label_smoothing,
+    "mixup": mixup,
+    "regmixup": regmixup,
+    "logitnorm": logitnorm,
+    "oe": outlier_exposure,
+    "mixoe": mixoe,
+}

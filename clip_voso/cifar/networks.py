@@ -1,0 +1,105 @@
+"""ResNets for small images, with optional dual batch norm."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+STAGE_DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "wrn-40": (6, 6, 6), "wrn-28": (4, 4, 4)}
+WIDE_STEM = 16
+
+
+class DualBatchNorm(nn.BatchNorm2d):
+    """A batch norm with a twin, which takes its place for views of another distribution."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels)
+        self.auxiliary = nn.BatchNorm2d(channels)
+        self.use_auxiliary = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.auxiliary(x) if self.use_auxiliary else super().forward(x)
+
+
+def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: type[nn.BatchNorm2d]) -> None:
+        super().__init__()
+        self.residual = nn.Sequential(
+            _conv(inputs, outputs, 3, stride),
+            norm(outputs),
+            nn.ReLU(inplace=True),
+            _conv(outputs, outputs, 3),
+            norm(outputs),
+        )
+        reshapes = stride > 1 or inputs != outputs
+        self.shortcut = (
+            nn.Sequential(_conv(inputs, outputs, 1, stride), norm(outputs)) if reshapes else nn.Identity()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.residual(x) + self.shortcut(x), inplace=True)
+
+
+class WideBlock(nn.Module):
+    """WideResNet's pre-activation block."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: type[nn.BatchNorm2d]) -> None:
+        super().__init__()
+        self.activate = nn.Sequential(norm(inputs), nn.ReLU(inplace=True))
+        self.residual = nn.Sequential(
+            _conv(inputs, outputs, 3, stride),
+            norm(outputs),
+            nn.ReLU(inplace=True),
+            _conv(outputs, outputs, 3),
+        )
+        self.shortcut = _conv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.activate(x)
+        return self.residual(activated) + (x if self.shortcut is None else self.shortcut(activated))
+
+
+def make_trunk(architecture: str, width: int, dual: bool = False) -> tuple[nn.Sequential, int]:
+    """The layers up to the last feature map, and its channels. `width` is the first stage's."""
+    norm, wide = DualBatchNorm if dual else nn.BatchNorm2d, architecture.startswith("wrn")
+    channels = WIDE_STEM if wide else width
+    layers: list[nn.Module] = [_conv(3, channels, 3)]
+    if not wide:
+        layers += [norm(channels), nn.ReLU(inplace=True)]
+    for stage, depth in enumerate(STAGE_DEPTHS[architecture]):
+        for block in range(depth):
+            stride = 2 if stage and not block else 1
+            layers.append((WideBlock if wide else BasicBlock)(channels, width << stage, stride, norm))
+            channels = width << stage
+    if wide:
+        layers += [norm(channels), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers), channels
+
+
+class Classifier(nn.Module):
+    def __init__(self, architecture: str, width: int, classes: int, dual: bool = False) -> None:
+        super().__init__()
+        self.trunk, channels = make_trunk(architecture, width, dual)
+        self.head = nn.Linear(channels, classes)
+        self._dual_norms = [module for module in self.modules() if isinstance(module, DualBatchNorm)]
+
+    def forward(self, images: Tensor, auxiliary: bool = False) -> Tensor:
+        with self._norms(auxiliary):
+            return self.head(self.trunk(images).mean(dim=(2, 3)))
+
+    def inference_weights(self) -> dict[str, Tensor]:
+        """The trunk's weights without the auxiliary norms."""
+        return {name: value for name, value in self.trunk.state_dict().items() if ".auxiliary." not in name}
+
+    @contextmanager
+    def _norms(self, auxiliary: bool) -> Iterator[None]:
+        for norm in self._dual_norms:
+            norm.use_auxiliary = auxiliary
+        yield
+        for norm in self._dual_norms:
+            norm.use_auxiliary = False

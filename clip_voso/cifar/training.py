@@ -1,0 +1,161 @@
+"""The whole from-scratch job: the model that gives the CAMs, then the final one, as a calibrated detector."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clip_voso.cifar.encoder import ResNetEncoder
+from clip_voso.cifar.networks import Classifier
+from clip_voso.cifar.recipe import CifarRecipe, recipe_type
+from clip_voso.cifar.trainer import DeviceData, NetworkTrainer
+from clip_voso.console import say, warn
+from clip_voso.data.classes import ClassList
+from clip_voso.data.images import Normalise, Preprocess
+from clip_voso.data.samples import Source, count_of
+from clip_voso.data.stream import decoded_batches
+from clip_voso.detect.detector import Detector
+from clip_voso.detect.encoder import Head
+from clip_voso.detect.fitting import feature_state, fit_temperature, labelled_features
+from clip_voso.detect.scores import SCORES
+from clip_voso.errors import VosoError
+from clip_voso.files import tensor_fingerprint
+from clip_voso.plugins import find, needs_of
+from clip_voso.runs import open_run
+from clip_voso.runtime import Runtime
+from clip_voso.training import choose_images, finish, held_out_source
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, as in the paper.
+MAX_PIXEL_BYTES = 2**33
+CAM_MODEL_FILE = "cam-model.safetensors"
+
+
+def train_network(
+    train: Source,
+    out: Path,
+    recipe_name: str,
+    overrides: Mapping[str, Any],
+    runtime: Runtime,
+    *,
+    val: Source | None = None,
+    classes: ClassList | None = None,
+    aux: Source | None = None,
+    cam_model: Detector | None = None,
+    overwrite: bool = False,
+    log_with: Sequence[str] = (),
+) -> Detector:
+    recipe = CifarRecipe.resolve(recipe_name, **overrides)
+    _check(recipe, aux, cam_model)
+    preprocess = Preprocess((recipe.image_size,) * 2, MEAN, STD, "bilinear")
+    with open_run(out, recipe, runtime, overwrite, log_with) as run:
+        selection = choose_images(run, recipe, train, val, classes)
+        classes = selection.classes
+        run.recipe = recipe = recipe_type(len(classes)).resolve(recipe_name, **overrides)
+        if cam_model and set(map(cam_model.classes.find, classes.ids)) != set(range(len(cam_model.classes))):
+            raise VosoError(f"the CAM model's classes differ from those of {train.name}")
+        data = DeviceData(
+            _load_pixels(selection.train.as_source(train.name), preprocess, runtime, len(selection.train)),
+            torch.from_numpy(selection.train.labels).to(runtime.device),
+            len(classes),
+            Normalise(preprocess).to(runtime.device),
+            _load_pixels(aux, preprocess, runtime) if aux else None,
+        )
+        run.data["CAM model"] = cam_model.encoder.describe()["weights"] if cam_model else None
+        run.data["aux"] = (
+            None if data.outlier_pixels is None else tensor_fingerprint({"": data.outlier_pixels})
+        )
+        run.refuse_other_settings()
+
+        def trained(recipe: CifarRecipe, stage: str, saliency: Callable[[Tensor], Tensor] | None) -> Detector:
+            model = NetworkTrainer(data, recipe, runtime, saliency).fit(run, stage)
+            detector = _detector(model, recipe, data, classes, preprocess, runtime)
+            return replace(
+                detector, temperature=_temperature(detector, held_out_source(selection, val), val is None)
+            )
+
+        if recipe.needs_cams and cam_model is None:
+            first = replace(
+                recipe, loss="cross-entropy", dual_bn=False, epochs=recipe.cam_epochs or recipe.epochs
+            )
+            cam_model = finish(run, first, trained(first, "cam", None), selection, val, CAM_MODEL_FILE)
+        saliency = None
+        if cam_model and isinstance(cam_model.encoder, ResNetEncoder):
+            saliency = partial(cam_model.encoder.top_class_saliency, head=cam_model.head)
+        return finish(run, recipe, trained(recipe, "train", saliency), selection, val)
+
+
+def _check(recipe: CifarRecipe, aux: Source | None, cam_model: Detector | None) -> None:
+    if recipe.needs_outlier_set != bool(aux):
+        raise VosoError(
+            f"the recipe {recipe.loss} {'takes no' if aux else 'needs an'} --aux source of outliers"
+        )
+    if cam_model and not recipe.needs_cams:
+        raise VosoError("this recipe uses no saliency, so it takes no --cam-model")
+    if cam_model and not isinstance(cam_model.encoder, ResNetEncoder):
+        raise VosoError("the CAM model must come from `clip-voso cifar train`")
+    if "class_embeddings" in needs_of(find("score", recipe.score, SCORES)):
+        raise VosoError(f"the score {recipe.score} needs class text embeddings, which a ResNet does not have")
+
+
+def _load_pixels(
+    source: Source, preprocess: Preprocess, runtime: Runtime, expected: int | None = None
+) -> Tensor:
+    """Every process holds the whole set, so each decodes it all."""
+    limit = MAX_PIXEL_BYTES // (3 * preprocess.size[0] * preprocess.size[1])
+    too_many = VosoError(f"{source.name} has more than the limit of {limit:,} images at this image size")
+    if (count_of(source.parts) or 0) > limit:
+        raise too_many
+    batches, count, unreadable = [], 0, 0
+    for items, pixels in decoded_batches(
+        source, preprocess, Runtime.single(device="cpu"), f"loading {source.name}"
+    ):
+        batches.append(pixels)
+        count, unreadable = count + len(pixels), unreadable + len(items) - len(pixels)
+        if count > limit:
+            raise too_many
+    if not count or count != (expected or count):
+        raise VosoError(f"{unreadable} images of {source.name} cannot be read")
+    if unreadable:
+        warn(f"{unreadable} unreadable images of {source.name} are left out")
+    return torch.cat(batches).to(runtime.device)
+
+
+@torch.no_grad()
+def _detector(
+    model: Classifier,
+    recipe: CifarRecipe,
+    data: DeviceData,
+    classes: ClassList,
+    preprocess: Preprocess,
+    runtime: Runtime,
+) -> Detector:
+    encoder = ResNetEncoder(recipe.architecture, recipe.width, model.inference_weights(), preprocess, runtime)
+    size = runtime.batch_size(preprocess.size)
+    features = (encoder(data.normalise(pixels)).features for pixels in data.pixels.split(size))
+    state = feature_state(zip(features, data.labels.split(size), strict=True), len(classes), activations=True)
+    head, origin = (
+        Head(model.head.weight.detach(), model.head.bias.detach()),
+        {"learner": "cifar", "recipe": asdict(recipe)},
+    )
+    return Detector(encoder, head, classes, "msp", state, origin=origin).with_score(recipe.score)
+
+
+def _temperature(detector: Detector, held_out: Source, labels_are_positions: bool) -> float:
+    """It changes no score, so the threshold's images can set it too."""
+    match = int if labels_are_positions else detector.classes.matcher(held_out)
+    batches = labelled_features(
+        detector.encoder, held_out, lambda label: -1 if label is None else match(label)
+    )
+    own = [
+        (detector.head(features).cpu()[labels >= 0], labels[labels >= 0]) for features, labels, _ in batches
+    ]
+    pairs = [pair for share in detector.encoder.runtime.gather(own) for pair in share if len(pair[1])]
+    if not pairs:
+        return 1.0
+    temperature = fit_temperature(*map(torch.cat, zip(*pairs, strict=True)))
+    say(f"probabilities are scaled by a temperature of {temperature:.2f}")
+    return temperature
