@@ -1,0 +1,37 @@
+"""Make an image classifier say "none of my classes"."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from clip_voso.api.detector import Detector as Detector
+    from clip_voso.clip.losses import Step as Step
+    from clip_voso.detect.detector import Prediction as Prediction
+    from clip_voso.detect.scores import Evidence as Evidence
+    from clip_voso.errors import VosoError as VosoError
+    from clip_voso.plugins import needs as needs
+    from clip_voso.voso.loss import voso_loss as voso_loss
+    from clip_voso.voso.outliers import make_outliers as make_outliers
+    from clip_voso.voso.regions import scale_by_rank as scale_by_rank
+    from clip_voso.voso.settings import VosoSettings as VosoSettings
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "Detector": "api.detector",
+    "Evidence": "detect.scores",
+    "Prediction": "detect.detector",
+    "Step": "clip.losses",
+    "VosoError": "errors",
+    "VosoSettings": "voso.settings",
+    "make_outliers": "voso.outliers",
+    "needs": "plugins",
+    "scale_by_rank": "voso.regions",
+    "voso_loss": "voso.loss",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

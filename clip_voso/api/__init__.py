@@ -1,0 +1,1 @@
+"""Loads files, and builds detectors from the learners."""

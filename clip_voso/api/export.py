@@ -1,0 +1,104 @@
+"""Writing a detector in the formats that other programs read."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from clip_voso.clip.coop_file import write_coop_context
+from clip_voso.console import warn
+from clip_voso.detect.detector import Detector
+from clip_voso.errors import VosoError
+from clip_voso.files import atomic
+from clip_voso.plugins import needs_of
+
+ONNX_VERSION = 1
+
+
+def export_context(detector: Detector, out: Path) -> None:
+    """A file of a few kilobytes. Loading it embeds the class names again."""
+    _context(detector)
+    detector.save(out, only=["context"])
+
+
+def export_coop(detector: Detector, out: Path) -> None:
+    context, recipe = _context(detector), detector.origin["recipe"]
+    write_coop_context(out, context, recipe["epochs"])
+    warn(
+        "CoOp's format carries the context alone: no backbone, class names, image head, score or threshold. "
+        f"Load it with {recipe['backbone']}, N_CTX {context.shape[-2]}, CSC {context.ndim == 3}, "
+        f"CLASS_TOKEN_POSITION {recipe['name_position']} and an empty CTX_INIT"
+    )
+
+
+def export_onnx(detector: Detector, out: Path) -> None:
+    if "gradients" in needs_of(detector.score_function):
+        raise VosoError(f"the score {detector.score} needs gradients, which an ONNX model cannot compute")
+    if not detector.threshold:
+        warn("the detector has no threshold, so the model has no is_id output")
+    try:
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise VosoError(
+            "ONNX export needs the onnx extra: pip install '.[onnx]' in the clip-voso checkout"
+        ) from error
+    example = torch.zeros(2, *detector.encoder.preprocess.size, 3, dtype=torch.uint8)
+    with torch.no_grad():
+        program = torch.onnx.export(
+            _Graph(detector).eval(),
+            (example,),
+            input_names=["pixels"],
+            output_names=["class_index", "score", *(["is_id"] if detector.threshold else [])],
+            dynamic_shapes=[{0: "batch"}],
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props["clip-voso"] = json.dumps(
+        {
+            "version": ONNX_VERSION,
+            "classes": dict(zip(detector.classes.numbers, detector.classes.names, strict=True)),
+            "preprocess": asdict(detector.encoder.preprocess),
+            "score": detector.score,
+        }
+    )
+    for node in program.model.graph.all_nodes():  # They hold stack traces, with this machine's paths.
+        node.metadata_props.clear()
+    if sum(weight.numel() * 4 for weight in detector.encoder.parameters()) > 1.9e9:
+        raise VosoError("this backbone is too large for a single ONNX file, which holds at most 2 GB")
+    with atomic(out) as scratch:
+        program.save(scratch, external_data=False)
+
+
+class _Graph(nn.Module):
+    """From uint8 pixels [batch, height, width, 3] to class, score and verdict."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector, self.encoder = detector, detector.encoder
+        self.numbers = torch.tensor(detector.classes.numbers)
+        threshold = detector.threshold
+        self.threshold = torch.tensor(threshold.value, dtype=torch.float64) if threshold else None
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        score = self.detector.score_function
+        images = self.encoder.normalise(pixels.permute(0, 3, 1, 2))
+        evidence = self.detector.evidence(images, *self.encoder(images, "patches" in needs_of(score)))
+        outputs = self.numbers[evidence.logits.argmax(dim=-1)], score(evidence).double()
+        return outputs if self.threshold is None else (*outputs, outputs[1] >= self.threshold)
+
+
+def _context(detector: Detector) -> Tensor:
+    if "context" not in detector.state:
+        raise VosoError("this detector has no learned context to export; use --format safetensors or onnx")
+    return detector.state["context"]
+
+
+EXPORTERS = {
+    "safetensors": Detector.save,
+    "context": export_context,
+    "coop": export_coop,
+    "onnx": export_onnx,
+}

@@ -1,0 +1,66 @@
+"""Run the whole job on scikit-learn's digits: 0 to 5 are known, and 6 to 9 are not."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from clip_voso.cli import options
+from clip_voso.errors import VosoError
+
+KNOWN = "zero", "one", "two", "three", "four", "five"
+SHOTS, SPARE, TEST = 16, 5, 16  # Images of each digit
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_output(parser, "the demo's folder")
+    options.add_backbone(parser)
+    options.add_speed(parser)
+
+
+def run(args: Namespace) -> None:
+    import shlex
+
+    from clip_voso.cli.main import build_parser
+    from clip_voso.console import say
+
+    out = args.out
+    unfinished = out / ".clip-voso-demo"
+    if out.is_dir() and any(out.iterdir()) and not unfinished.exists() and not args.overwrite:
+        raise VosoError(f"{out} is not empty; choose another --out, or pass --overwrite")
+    write_digits(out / "images")
+    unfinished.touch()
+    model = ["--precision", args.precision, *(["--backbone", args.backbone] if args.backbone else [])]
+    commands = [
+        ["shard", out / "images/train", "--out", out / "shards"],
+        # A tenth of the negative vocabulary keeps the first run short.
+        ["train", "--train", out / "shards", "--shots", SHOTS, "--negative-share", 0.1, "--out", out / "run", *model],
+        ["evaluate", "--id", out / "images/test", "--ood", out / "images/unknown", "--detector", out / "run",
+         "--zero-shot", "--out", out / "report", *model],
+        ["export", out / "run", "--out", out / "digits.safetensors"],
+    ]  # fmt: skip
+    for command in commands:
+        words = [str(word) for word in command]
+        say(f"\n$ clip-voso {shlex.join(words)}")
+        step = build_parser().parse_args([*words, "--overwrite"])
+        step.run(step)
+    unfinished.unlink()
+
+
+def write_digits(folder: Path) -> None:
+    import numpy as np
+    from PIL import Image
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    for digit in range(10):
+        rows = np.random.default_rng(digit).permutation(np.flatnonzero(digits.target == digit))
+        places = {f"unknown/{digit}": rows[:TEST]}
+        if digit < len(KNOWN):
+            places = {
+                f"test/{KNOWN[digit]}": rows[:TEST],
+                f"train/{KNOWN[digit]}": rows[TEST:][: SHOTS + SPARE],
+            }
+        for place, chosen in places.items():
+            (folder / place).mkdir(parents=True, exist_ok=True)
+            for row in chosen:
+                ink = Image.fromarray((255 - digits.images[row] * 255 / 16).astype(np.uint8))
+                ink.resize((64, 64), Image.Resampling.BICUBIC).save(folder / place / f"{row}.png")

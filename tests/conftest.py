@@ -1,0 +1,128 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from clip_voso.cli.main import main
+from clip_voso.runtime import Runtime
+
+ROOT = Path(__file__).parents[1]
+COLOURS = {"blue_jay": (30, 60, 220), "green_frog": (40, 200, 60), "red_fox": (220, 40, 30)}
+TINY_VIT = {"image_size": 32, "layers": 2, "width": 32, "head_width": 16, "patch_size": 8}
+TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
+CPU = Runtime.single("fp32", "cpu")
+
+
+def make_backbone(folder, vision=TINY_VIT, text=None, seed=0, **more):
+    """A tiny open_clip model with random weights, as a local folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"embed_dim": 24, "quick_gelu": True, "vision_cfg": vision, "text_cfg": TINY_TEXT | (text or {})}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config | more}))
+    torch.manual_seed(seed)
+    model = open_clip.create_model(f"local-dir:{folder}", load_weights=False)
+    with torch.no_grad():  # At their initial values, gains and biases would hide mistakes.
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.1 * torch.randn_like(weight)
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+    return str(folder)
+
+
+def blob(colour, rng):
+    """A noisy picture with a patch of one colour."""
+    pixels = rng.integers(90, 160, (40, 48, 3))
+    top, left = rng.integers(4, 10, 2)
+    pixels[top : top + 26, left : left + 30] = np.clip(colour + rng.normal(0, 12, 3), 0, 255)
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def make_images(folder, colours, count, seed):
+    rng = np.random.default_rng(seed)
+    for name, colour in colours.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            blob(colour, rng).save(folder / name / f"{number:02d}.png")
+    return folder
+
+
+def cli(*words):
+    main([str(word) for word in words])
+
+
+def refused(*words):
+    """The message that a command fails with."""
+    with pytest.raises(SystemExit) as stopped:
+        cli(*words)
+    assert str(stopped.value.code).startswith("error: ")
+    return stopped.value.code
+
+
+def launch(*words, processes=2, **options):
+    """Start `accelerate launch` on CPU processes."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        processes,
+    ]
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(ROOT / "tests")}
+    return subprocess.Popen(
+        [str(word) for word in (*launcher, "--main_process_port", port, *words)],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLIP_VOSO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        torch.set_num_threads(1)  # Tiny models only lose time to more.
+        yield
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    return make_backbone(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    make_images(root / "train", COLOURS, 24, seed=0)
+    make_images(root / "test", COLOURS, 12, seed=1)
+    make_images(root / "ood", {"white_owl": (250, 250, 250), "yellow_bee": (240, 220, 20)}, 10, seed=2)
+    return root
+
+
+@pytest.fixture(scope="session")
+def quick(backbone, data):
+    """Arguments for a short run of `train`."""
+    return (
+        *("--train", data / "train", "--backbone", backbone),
+        *("--steps", 6, "--negative-share", 0.005, "--precision", "fp32"),
+    )
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, quick):
+    out = tmp_path_factory.mktemp("runs") / "run"
+    cli("train", *quick, "--out", out)
+    return out

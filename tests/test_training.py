@@ -1,0 +1,258 @@
+import json
+import shutil
+import tomllib
+
+import pytest
+import torch
+from conftest import COLOURS, CPU, cli, make_backbone, make_images, refused
+from safetensors.torch import load_file
+
+from clip_voso import Detector
+from clip_voso.clip import trainer
+from clip_voso.clip.batches import Plan
+from clip_voso.clip.recipe import PromptRecipe
+from clip_voso.clip.views import ViewMaker
+
+
+def context_of(run):
+    return load_file(run / "detector.safetensors")["context"]
+
+
+def losses_of(run):
+    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of rows that each view was encoded for."""
+    counts = dict.fromkeys(("clean", "patches", "masked", "mixed"), 0)
+    original = ViewMaker._encode
+
+    def counting(self, rows, views, loaded):
+        for view in views:
+            counts[view] += len(rows.images)
+        return original(self, rows, views, loaded)
+
+    monkeypatch.setattr(ViewMaker, "_encode", counting)
+    return counts
+
+
+def test_a_run_learns_and_records_itself(run):
+    losses = losses_of(run)
+    assert len(losses) == 6 and losses[-1] < losses[0]
+    assert tomllib.loads((run / "recipe.toml").read_text())["steps"] == 6
+    assert sorted(path.name for path in run.iterdir()) == [
+        "bank",
+        "detector.safetensors",
+        "metrics.jsonl",
+        "recipe.toml",
+    ]
+    detector = Detector.load(run)
+    assert detector.classes.names == ("blue jay", "green frog", "red fox")
+    assert detector.threshold.images + detector.origin["images"] == 72
+
+
+def test_the_saved_recipe_repeats_the_run(run, data, tmp_path):
+    cli(
+        "train",
+        "--train",
+        data / "train",
+        "--recipe",
+        run / "recipe.toml",
+        "--precision",
+        "fp32",
+        "--out",
+        tmp_path,
+    )
+    torch.testing.assert_close(context_of(tmp_path), context_of(run))
+
+
+def test_shards_in_any_order_give_the_folders_prompt(run, quick, data, tmp_path):
+    cli("shard", data / "train", "--out", tmp_path / "shards", "--shard-size", 7, "--seed", 5)
+    cli("train", *quick, "--train", tmp_path / "shards", "--out", tmp_path / "run")
+    torch.testing.assert_close(context_of(tmp_path / "run"), context_of(run))
+
+
+@pytest.mark.parametrize("recipe", PromptRecipe.built_in)
+def test_every_recipe_trains(recipe, quick, data, tmp_path):
+    cli("train", *quick, "--recipe", recipe, "--shots", 4, "--batch-size", 12, "--out", tmp_path)
+    detector = Detector.load(tmp_path)
+    assert detector.origin["images"] == 12 and detector.threshold.images == 60
+    assert len(set(losses_of(tmp_path))) == 6
+    assert detector.predict(data / "test/red_fox/00.png")[0].is_id is not None
+
+
+def test_fresh_views_take_the_banks_first_step(quick, tmp_path):
+    for views in ("bank", "fresh"):
+        cli(
+            "train",
+            *quick,
+            "--recipe",
+            "voso-paper",
+            "--fill",
+            "noise",
+            "--views",
+            views,
+            "--out",
+            tmp_path / views,
+        )
+    bank, fresh = losses_of(tmp_path / "bank"), losses_of(tmp_path / "fresh")
+    assert fresh[0] == pytest.approx(bank[0], abs=1e-5)
+    assert fresh[1] != pytest.approx(bank[1], abs=1e-5)
+
+
+def test_class_chunks_give_the_same_prompt(run, quick, tmp_path, monkeypatch):
+    monkeypatch.setitem(trainer.ACTIVATIONS_PER_PASS, "cpu", 1)
+    cli("train", *quick, "--out", tmp_path)
+    torch.testing.assert_close(context_of(tmp_path), context_of(run), atol=1e-5, rtol=0)
+
+
+def test_a_bank_read_from_disk_gives_the_same_prompt(run, quick, tmp_path, monkeypatch):
+    monkeypatch.setattr("clip_voso.clip.bank.RESIDENT_BYTES", 0)
+    cli("train", *quick, "--out", tmp_path)
+    torch.testing.assert_close(context_of(tmp_path), context_of(run))
+
+
+def test_a_bank_encodes_only_what_differs(quick, data, tmp_path, encoded):
+    def newly_encoded(*more):
+        encoded.update(dict.fromkeys(encoded, 0))
+        cli(
+            "train",
+            *quick,
+            "--calibration-images",
+            0,
+            "--bank",
+            tmp_path / "bank",
+            "--out",
+            tmp_path / "run",
+            "--overwrite",
+            *more,
+        )
+        return encoded["clean"], encoded["masked"]
+
+    assert newly_encoded() == (72, 72)
+    assert newly_encoded("--masked-temperature", 30, "--masked-weight", 1, "--shots", 3) == (0, 0)
+    assert newly_encoded("--seed", 1) == (0, 72)
+    assert newly_encoded("--masked-beta", 9, 9) == (0, 72)
+    assert newly_encoded("--backbone", make_backbone(tmp_path / "other", seed=1)) == (72, 72)
+    changed = shutil.copytree(data / "train", tmp_path / "changed")
+    shutil.copy(data / "test/red_fox/00.png", changed / "red_fox/00.png")
+    assert newly_encoded("--train", changed) == (1, 1)
+
+
+def test_a_cut_bank_file_is_encoded_again(run, quick, tmp_path):
+    bank = shutil.copytree(run / "bank", tmp_path / "bank")
+    chunk = next(bank.glob("masked-*/*.rows"))
+    chunk.write_bytes(chunk.read_bytes()[:-100])
+    cli("train", *quick, "--bank", bank, "--out", tmp_path / "run")
+    torch.testing.assert_close(context_of(tmp_path / "run"), context_of(run))
+
+
+def test_coop_has_its_published_schedule():
+    plan = Plan(16_000, PromptRecipe.resolve("coop"))
+    assert (plan.steps, plan.batch_size) == (50 * 500, 32)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.002)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50)
+    assert trainer.learning_rate(499, plan) == 1e-5
+    for epoch in range(1, 50):
+        assert trainer.learning_rate(500 * epoch + 7, plan) == pytest.approx(schedule.get_last_lr()[0])
+        optimizer.step()
+        schedule.step()
+
+
+def test_locoop_matches_a_plain_implementation():
+    from clip_voso.clip.losses import Step, locoop
+
+    torch.manual_seed(0)
+    text, clean, patches, labels = (
+        torch.randn(10, 8),
+        torch.randn(70, 8),
+        torch.randn(70, 5, 8),
+        torch.randint(10, (70,)),
+    )
+    step = Step(PromptRecipe(), 2.0, None, text, text, labels, labels, None, clean, patches=patches)
+    entropies = [
+        torch.distributions.Categorical(logits=logits).entropy()
+        for image, label in zip(2 * patches @ text.T, labels, strict=True)
+        for logits in image
+        if label not in logits.topk(2).indices
+    ]
+    expected = (
+        torch.nn.functional.cross_entropy(2 * clean @ text.T, labels) - 0.25 * torch.stack(entropies).mean()
+    )
+    torch.testing.assert_close(locoop(step), expected)
+
+
+def test_val_sets_the_threshold_and_all_images_train(quick, data, tmp_path):
+    cli("train", *quick, "--val", data / "test", "--out", tmp_path)
+    detector = Detector.load(tmp_path)
+    assert (detector.origin["images"], detector.threshold.images) == (72, 36)
+
+
+def test_two_classes_and_one_shot_train_without_a_threshold(quick, tmp_path, capsys):
+    images = make_images(tmp_path / "two", dict(list(COLOURS.items())[:2]), 1, seed=0)
+    cli("train", *quick, "--train", images, "--out", tmp_path / "run")
+    assert "needs at least 19 held-out images" in capsys.readouterr().err
+    assert Detector.load(tmp_path / "run").predict(images / "blue_jay/00.png")[0].is_id is None
+
+
+def test_an_unreadable_image_is_named_and_replaced(quick, data, tmp_path, capsys):
+    images = shutil.copytree(data / "train", tmp_path / "images")
+    for number in range(20):
+        (images / f"red_fox/{number:02d}.png").write_bytes(b"\x89PNG broken")
+    cli("train", *quick, "--train", images, "--shots", 3, "--out", tmp_path / "run")
+    origin = Detector.load(tmp_path / "run").origin
+    assert origin["images"] == 9 and len(origin["unreadable"]) == 20
+    assert "cannot read red_fox/07.png" in capsys.readouterr().err
+
+
+def test_bad_input_is_refused_before_any_encoding(run, quick, data, tmp_path, encoded):
+    def message(*more):
+        return refused("train", *quick, "--out", tmp_path / "run", *more)
+
+    def file(name, text):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    (tmp_path / "empty").mkdir()
+    assert "nowhere: no such file or folder" in message("--train", tmp_path / "nowhere")
+    assert "holds no images" in message("--train", tmp_path / "empty")
+    assert "unknown backbone 'ViT-X'" in message("--backbone", "ViT-X")
+    assert "unknown recipe 'best'" in message("--recipe", "best")
+    assert "did you mean learning_rate" in message("--recipe", file("r.toml", "lerning_rate = 1"))
+    assert "may not name code" in message("--recipe", file("code.toml", 'loss = "os:abort"'))
+    assert "must be above 0" in message("--learning-rate", 0)
+    assert "'red_fox' is not among" in message("--classes", file("two.txt", "blue jay\ngreen frog\n"))
+    assert "single class" in message("--train", make_images(tmp_path / "one", {"a": (0, 0, 0)}, 2, 0))
+    assert "unlabelled" in message("--train", data / "train/red_fox")
+    numbered = file(
+        "list.txt", "".join(f"{data}/train/{name}/00.png {n}\n" for n, name in enumerate(COLOURS))
+    )
+    assert "integer labels but no class names" in message("--train", numbered)
+    wordy = file("long.csv", "blue_jay,jay\ngreen_frog,frog\nred_fox," + "very " * 72 + "red")
+    assert "too long" in message("--classes", wordy)
+    assert "'white_owl' is not among" in message("--val", data / "ood")
+    before = (run / "detector.safetensors").read_bytes()
+    assert "finished run" in message("--out", run)
+    assert (run / "detector.safetensors").read_bytes() == before
+    assert not any(encoded.values())
+
+
+def test_trackers_get_the_metrics(quick, tmp_path, monkeypatch):
+    from accelerate.tracking import GeneralTracker
+
+    from clip_voso.clip.training import train_prompt
+    from clip_voso.data.sources import open_source
+
+    logged = []
+
+    class Recorder(GeneralTracker):
+        name, requires_logging_directory, tracker = "recorder", False, None
+
+        def log(self, values, step):
+            logged.append(values["loss"])
+
+    recipe = PromptRecipe.resolve("coop-fast", backbone=quick[3], steps=3)
+    train_prompt(open_source(quick[1]), tmp_path / "run", recipe, CPU, log_with=[Recorder()])
+    assert logged == losses_of(tmp_path / "run")
+    assert "--log-with" in refused("train", *quick, "--log-with", "diary", "--out", tmp_path / "other")
