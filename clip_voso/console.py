@@ -49,8 +49,6 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         if now - reported >= SECONDS_BETWEEN_LOG_LINES and position > done:
             reported = now
             left = max((total or 0) - position, 0) * (now - started) / (position - done)
-            say(
-                f"{title}: {position}" + (f"/{total}, {timedelta(seconds=round(left))} left" if total else "")
-            )
+            say(f"{title}: {position}" + (f"/{total}, {timedelta(seconds=round(left))} left" if total else ""))
 
     yield advance

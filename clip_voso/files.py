@@ -106,6 +106,5 @@ def load_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, torch.T
 def check_version(path: Path | str, found: int, newest: int) -> None:
     if found > newest:
         raise VosoError(
-            f"{path} has format version {found}, newer than the {newest} that this clip-voso reads; "
-            "upgrade clip-voso"
+            f"{path} has format version {found}, newer than the {newest} that this clip-voso reads; upgrade clip-voso"
         )

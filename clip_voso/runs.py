@@ -26,9 +26,7 @@ SECONDS_BETWEEN_CHECKPOINTS = 10
 
 
 class Run:
-    def __init__(
-        self, folder: Path, recipe: Settings, runtime: Runtime, overwrite: bool, trackers: Any
-    ) -> None:
+    def __init__(self, folder: Path, recipe: Settings, runtime: Runtime, overwrite: bool, trackers: Any) -> None:
         self.folder, self.recipe, self.runtime, self.overwrite = folder, recipe, runtime, overwrite
         self.scratch = folder / ".clip-voso-unfinished"
         self.data: dict[str, Any] = {}  # What the learner adds to tell this run from another.
@@ -43,9 +41,7 @@ class Run:
         done = 0
         if (found := self._checkpoint(stage)) is not None:
             tensors, done = found
-            model.load_state_dict(
-                {k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")}
-            )
+            model.load_state_dict({k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")})
             state: dict[int, dict[str, Tensor]] = {}
             for key, value in tensors.items():
                 if key.startswith("optimizer."):
@@ -97,17 +93,11 @@ class Run:
     def _save(self, step: int) -> None:
         tensors = {f"model.{name}": value for name, value in self._model.state_dict().items()}
         if not all(value.isfinite().all() for value in tensors.values()):
-            raise VosoError(
-                f"the weights became NaN by step {step}; lower the learning rate or check the loss"
-            )
+            raise VosoError(f"the weights became NaN by step {step}; lower the learning rate or check the loss")
         for index, state in self._optimizer.state_dict()["state"].items():
-            tensors |= {
-                f"optimizer.{index}.{name}": value for name, value in state.items() if value is not None
-            }
+            tensors |= {f"optimizer.{index}.{name}": value for name, value in state.items() if value is not None}
         header = {"step": step, "identity": self._identity()}
-        save_tensors(
-            self.scratch / f"{self._stage}.safetensors", "checkpoint", CHECKPOINT_VERSION, tensors, header
-        )
+        save_tensors(self.scratch / f"{self._stage}.safetensors", "checkpoint", CHECKPOINT_VERSION, tensors, header)
         self._saved_at = time.monotonic()
 
     def _identity(self) -> dict[str, Any]:
@@ -152,9 +142,7 @@ def open_run(
 def _claim(run: Run, stack: ExitStack) -> None:
     ours = run.scratch.exists() or (run.folder / DETECTOR_FILE).exists()
     if not ours and not run.overwrite and ((run.folder / "recipe.toml").exists() or run._log.exists()):
-        raise VosoError(
-            f"{run.folder} holds a recipe.toml or metrics.jsonl; choose another --out, or pass --overwrite"
-        )
+        raise VosoError(f"{run.folder} holds a recipe.toml or metrics.jsonl; choose another --out, or pass --overwrite")
     if not run.scratch.exists():
         run._log.unlink(missing_ok=True)
     run.scratch.mkdir(parents=True, exist_ok=True)
@@ -170,9 +158,7 @@ def _trackers(names: Sequence[str], folder: Path, recipe: Settings, runtime: Run
     from accelerate import Accelerator
 
     try:
-        accelerator = Accelerator(
-            cpu=runtime.device.type == "cpu", log_with=list(names), project_dir=str(folder)
-        )
+        accelerator = Accelerator(cpu=runtime.device.type == "cpu", log_with=list(names), project_dir=str(folder))
     except ValueError as error:
         raise VosoError(f"--log-with: {error}") from error
     if len(accelerator.log_with) < len(set(names)):

@@ -18,9 +18,7 @@ def setting(
     default: Any, help: str, *, choices: tuple[str, ...] = (), positive: bool = False, most: float = math.inf
 ) -> Any:
     """A recipe field. Numbers are never negative, and not zero either if `positive`."""
-    return field(
-        default=default, metadata={"help": help, "choices": choices, "positive": positive, "most": most}
-    )
+    return field(default=default, metadata={"help": help, "choices": choices, "positive": positive, "most": most})
 
 
 @dataclass(frozen=True, kw_only=True)

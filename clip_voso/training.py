@@ -38,9 +38,7 @@ def choose_images(
     columns = {"digests": images.digests, "labels": images.labels, "lots": images.lots}
     run.data["images"] = tensor_fingerprint({name: torch.tensor(column) for name, column in columns.items()})
     run.data["classes"] = selection.classes.names
-    held_out = (
-        f", and {len(selection.held_out)} held out for the threshold" if len(selection.held_out) else ""
-    )
+    held_out = f", and {len(selection.held_out)} held out for the threshold" if len(selection.held_out) else ""
     say(f"{len(images)} training images in {len(selection.classes)} classes{held_out}")
     return selection
 
@@ -63,11 +61,7 @@ def finish(
         detector,
         state=detector.state | {"trained_on": torch.tensor(selection.train.digests)},
         origin=detector.origin
-        | {
-            "source": Path(selection.source).name,
-            "images": len(selection.train),
-            "unreadable": selection.unreadable,
-        },
+        | {"source": Path(selection.source).name, "images": len(selection.train), "unreadable": selection.unreadable},
     )
     detector = calibrate(detector, held_out_source(selection, val), recipe.accept, cache)
     if run.runtime.is_main:

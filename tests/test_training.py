@@ -53,17 +53,7 @@ def test_a_run_learns_and_records_itself(run):
 
 
 def test_the_saved_recipe_repeats_the_run(run, data, tmp_path):
-    cli(
-        "train",
-        "--train",
-        data / "train",
-        "--recipe",
-        run / "recipe.toml",
-        "--precision",
-        "fp32",
-        "--out",
-        tmp_path,
-    )
+    cli("train", "--train", data / "train", "--recipe", run / "recipe.toml", "--precision", "fp32", "--out", tmp_path)
     torch.testing.assert_close(context_of(tmp_path), context_of(run))
 
 
@@ -84,18 +74,7 @@ def test_every_recipe_trains(recipe, quick, data, tmp_path):
 
 def test_fresh_views_take_the_banks_first_step(quick, tmp_path):
     for views in ("bank", "fresh"):
-        cli(
-            "train",
-            *quick,
-            "--recipe",
-            "voso-paper",
-            "--fill",
-            "noise",
-            "--views",
-            views,
-            "--out",
-            tmp_path / views,
-        )
+        cli("train", *quick, "--recipe", "voso-paper", "--fill", "noise", "--views", views, "--out", tmp_path / views)
     bank, fresh = losses_of(tmp_path / "bank"), losses_of(tmp_path / "fresh")
     assert fresh[0] == pytest.approx(bank[0], abs=1e-5)
     assert fresh[1] != pytest.approx(bank[1], abs=1e-5)
@@ -177,9 +156,7 @@ def test_locoop_matches_a_plain_implementation():
         for logits in image
         if label not in logits.topk(2).indices
     ]
-    expected = (
-        torch.nn.functional.cross_entropy(2 * clean @ text.T, labels) - 0.25 * torch.stack(entropies).mean()
-    )
+    expected = torch.nn.functional.cross_entropy(2 * clean @ text.T, labels) - 0.25 * torch.stack(entropies).mean()
     torch.testing.assert_close(locoop(step), expected)
 
 
@@ -225,9 +202,7 @@ def test_bad_input_is_refused_before_any_encoding(run, quick, data, tmp_path, en
     assert "'red_fox' is not among" in message("--classes", file("two.txt", "blue jay\ngreen frog\n"))
     assert "single class" in message("--train", make_images(tmp_path / "one", {"a": (0, 0, 0)}, 2, 0))
     assert "unlabelled" in message("--train", data / "train/red_fox")
-    numbered = file(
-        "list.txt", "".join(f"{data}/train/{name}/00.png {n}\n" for n, name in enumerate(COLOURS))
-    )
+    numbered = file("list.txt", "".join(f"{data}/train/{name}/00.png {n}\n" for n, name in enumerate(COLOURS)))
     assert "integer labels but no class names" in message("--train", numbered)
     wordy = file("long.csv", "blue_jay,jay\ngreen_frog,frog\nred_fox," + "very " * 72 + "red")
     assert "too long" in message("--classes", wordy)

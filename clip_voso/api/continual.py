@@ -42,7 +42,5 @@ def study_forgetting(
             sets.append(Labelled(features.cpu(), labels))
     zero_shot = None
     if isinstance(encoder, ClipEncoder):
-        zero_shot = Head(
-            encoder.text.embed_templates(classes.names, [DEFAULT_TEMPLATE]).cpu(), torch.zeros(())
-        )
+        zero_shot = Head(encoder.text.embed_templates(classes.names, [DEFAULT_TEMPLATE]).cpu(), torch.zeros(()))
     return run_study(sets[0], sets[1], len(classes), splits, seed, zero_shot), classes

@@ -63,13 +63,8 @@ class Detector(core.Detector):
         precision: str = "auto",
     ) -> Self:
         """A detector from class names alone: a list, a class file or "imagenet"."""
-        classes, origin = (
-            load_classes(names),
-            {"learner": "zero-shot", "templates": load_templates(templates)},
-        )
-        return cls(
-            **vars(text_detector(open_encoder(backbone, _runtime(device, precision)), classes, origin))
-        )
+        classes, origin = (load_classes(names), {"learner": "zero-shot", "templates": load_templates(templates)})
+        return cls(**vars(text_detector(open_encoder(backbone, _runtime(device, precision)), classes, origin)))
 
     @classmethod
     def from_coop(
@@ -86,16 +81,10 @@ class Detector(core.Detector):
         context, classes = read_coop_context(Path(path)), load_classes(names)
         recipe = PromptRecipe.resolve("coop", backbone=backbone, name_position=name_position)
         origin = prompt_origin(recipe, imported_from=Path(path).name)
-        return cls(
-            **vars(
-                text_detector(open_encoder(backbone, _runtime(device, precision)), classes, origin, context)
-            )
-        )
+        return cls(**vars(text_detector(open_encoder(backbone, _runtime(device, precision)), classes, origin, context)))
 
     @classmethod
-    def streaming(
-        cls, backbone: str = DEFAULT_BACKBONE, *, device: Where = None, precision: str = "auto"
-    ) -> Self:
+    def streaming(cls, backbone: str = DEFAULT_BACKBONE, *, device: Where = None, precision: str = "auto") -> Self:
         """A streaming-LDA detector with no classes yet. Give it some with `partial_fit`."""
         return cls(**vars(blank_detector(open_encoder(backbone, _runtime(device, precision)))))
 
@@ -112,15 +101,10 @@ class Detector(core.Detector):
         device: Where = None,
     ) -> Self:
         """Your own classifier, which ends in an nn.Linear. `feature_map` is the layer before its average pool."""
-        preprocess, classes = (
-            Preprocess((size, size), tuple(mean), tuple(std), "bilinear"),
-            load_classes(names),
-        )
+        preprocess, classes = (Preprocess((size, size), tuple(mean), tuple(std), "bilinear"), load_classes(names))
         encoder = ClassifierEncoder(model, preprocess, _runtime(device, "fp32"), feature_map)
         if len(encoder.head.bias) != len(classes):
-            raise VosoError(
-                f"the model has {len(encoder.head.bias)} outputs, but there are {len(classes)} names"
-            )
+            raise VosoError(f"the model has {len(encoder.head.bias)} outputs, but there are {len(classes)} names")
         return cls(encoder, encoder.head, classes, "msp", origin={"learner": "classifier"})
 
     def with_classes(self, names: Classes) -> Self:
@@ -171,9 +155,7 @@ class Detector(core.Detector):
         source = source if isinstance(source, Source) else open_source(source)
         calibrated = calibrate(self, source, accept, cache)
         if calibrated.threshold is None:
-            raise VosoError(
-                f"{source.name}: a threshold needs at least {images_needed(accept)} held-out images"
-            )
+            raise VosoError(f"{source.name}: a threshold needs at least {images_needed(accept)} held-out images")
         return calibrated
 
     def partial_fit(

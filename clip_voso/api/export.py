@@ -1,6 +1,7 @@
 """Writing a detector in the formats that other programs read."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -41,9 +42,7 @@ def export_onnx(detector: Detector, out: Path) -> None:
     try:
         import onnxscript  # noqa: F401
     except ImportError as error:
-        raise VosoError(
-            "ONNX export needs the onnx extra: pip install '.[onnx]' in the clip-voso checkout"
-        ) from error
+        raise VosoError("ONNX export needs the onnx extra: pip install '.[onnx]' in the clip-voso checkout") from error
     example = torch.zeros(2, *detector.encoder.preprocess.size, 3, dtype=torch.uint8)
     with torch.no_grad():
         program = torch.onnx.export(
@@ -96,7 +95,7 @@ def _context(detector: Detector) -> Tensor:
     return detector.state["context"]
 
 
-EXPORTERS = {
+EXPORTERS: dict[str, Callable[[Detector, Path], None]] = {
     "safetensors": Detector.save,
     "context": export_context,
     "coop": export_coop,

@@ -41,9 +41,7 @@ def _with_text(detector: Detector, known: int) -> Detector:
     state, tower, added = dict(detector.state), detector.encoder.text, detector.classes.names[known:]
     if added:
         context = state.get("context")
-        if (
-            context is not None and context.ndim == 3
-        ):  # New classes get the average of the per-class contexts.
+        if context is not None and context.ndim == 3:  # New classes get the average of the per-class contexts.
             context = context.mean(dim=0).expand(len(added), -1, -1)
             state["context"] = torch.cat([state["context"], context])
         state["class_embeddings"] = torch.cat(

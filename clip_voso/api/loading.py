@@ -36,9 +36,7 @@ def load_detector(
     weights, head = _take(tensors, "encoder."), _take(tensors, "head.")
     encoder = encoder or _rebuild(path, described, weights, preprocess, runtime, backbone)
     if encoder.describe()["weights"] != described["weights"]:
-        trained_with = (
-            "/".join(filter(None, (described.get("model"), described.get("pretrained")))) or "its model"
-        )
+        trained_with = "/".join(filter(None, (described.get("model"), described.get("pretrained")))) or "its model"
         raise VosoError(f"{path} was made with {trained_with}, and this backbone has other weights")
 
     classes = ClassList(**header["classes"])
@@ -47,20 +45,9 @@ def load_detector(
         return text_detector(encoder, classes, header["origin"], tensors["context"])
     threshold = header["threshold"] and Threshold(**header["threshold"])
     detector = Detector(
-        encoder,
-        Head(**head),
-        classes,
-        header["score"],
-        tensors,
-        threshold,
-        header["temperature"],
-        header["origin"],
+        encoder, Head(**head), classes, header["score"], tensors, threshold, header["temperature"], header["origin"]
     )
-    return (
-        detector
-        if encoder.preprocess == preprocess
-        else detector.without_threshold("the preprocessing changed")
-    )
+    return detector if encoder.preprocess == preprocess else detector.without_threshold("the preprocessing changed")
 
 
 def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -34,9 +34,7 @@ def make_preview(detector: Detector, source: Source, count: int, seed: int) -> P
     recipe = detector.origin.get("recipe") or vars(PromptRecipe())
     settings = VosoSettings(**{spec.name: recipe[spec.name] for spec in fields(VosoSettings)})
     chosen = heapq.nsmallest(count, source.samples(), key=lambda sample: lot(seed, sample.key))
-    batches = list(
-        decoded_batches(Source.of(source.name, chosen), encoder.preprocess, encoder.runtime, "preview")
-    )
+    batches = list(decoded_batches(Source.of(source.name, chosen), encoder.preprocess, encoder.runtime, "preview"))
     items = [item for batch, _ in batches for item in batch if item.pixels is not None]
     if not items:
         raise VosoError(f"none of the {len(chosen)} images taken from {source.name} is readable")
@@ -54,9 +52,7 @@ def make_preview(detector: Detector, source: Source, count: int, seed: int) -> P
     saliency = encoder.with_saliency(seen.images, directions[labels])[1]
     outliers = make_outliers(seen.images, labels, saliency, settings, np.random.default_rng(seed))
     has_unknown = recipe.get("unknown_logit", False)
-    masked, mixed = soft_labels(
-        labels, outliers.partner_labels, outliers.damage, settings, len(classes), has_unknown
-    )
+    masked, mixed = soft_labels(labels, outliers.partner_labels, outliers.damage, settings, len(classes), has_unknown)
 
     def caption(target: Tensor, *shown: Tensor) -> str:
         rows = dict.fromkeys(int(row) for row in shown)

@@ -18,19 +18,10 @@ class ResNetEncoder(Encoder):
     has_patches = True
 
     def __init__(
-        self,
-        architecture: str,
-        width: int,
-        weights: Mapping[str, Tensor],
-        preprocess: Preprocess,
-        runtime: Runtime,
+        self, architecture: str, width: int, weights: Mapping[str, Tensor], preprocess: Preprocess, runtime: Runtime
     ) -> None:
         super().__init__(preprocess, runtime)
-        self._description = {
-            "architecture": architecture,
-            "width": width,
-            "weights": tensor_fingerprint(weights),
-        }
+        self._description = {"architecture": architecture, "width": width, "weights": tensor_fingerprint(weights)}
         self.trunk = make_trunk(architecture, width)[0]
         self.trunk.load_state_dict(weights)
         self.eval().requires_grad_(False).to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -45,9 +36,7 @@ class ResNetEncoder(Encoder):
         maps = self._maps(images)
         return Encoded(maps.mean(dim=(2, 3)), maps.flatten(2).mT if patches else None)
 
-    def with_saliency(
-        self, images: Tensor, directions: Tensor, patches: bool = False
-    ) -> tuple[Encoded, Tensor]:
+    def with_saliency(self, images: Tensor, directions: Tensor, patches: bool = False) -> tuple[Encoded, Tensor]:
         maps = self._maps(images)
         return Encoded(maps.mean(dim=(2, 3))), _activation_map(maps, directions, images)
 

@@ -47,9 +47,7 @@ def mixup(step: Step, auxiliary: bool = False) -> Tensor:
     logits = step.logits(torch.lerp(step.images.roll(1, 0), step.images, lam), auxiliary)
     if step.recipe.hard_labels:
         return _to_uniform(logits)
-    return lam * F.cross_entropy(logits, step.labels) + (1 - lam) * F.cross_entropy(
-        logits, step.labels.roll(1)
-    )
+    return lam * F.cross_entropy(logits, step.labels) + (1 - lam) * F.cross_entropy(logits, step.labels.roll(1))
 
 
 def regmixup(step: Step) -> Tensor:
@@ -79,9 +77,7 @@ def voso(step: Step) -> Tensor:
     saliency = torch.zeros_like(images[:, 0]) if step.saliency is None else step.saliency
     outliers = make_outliers(images, step.labels, saliency, recipe, step.rng, recipe.draw_per_image)
     if recipe.outliers in DISTORTIONS:
-        outliers = outliers._replace(
-            masked=DISTORTIONS[recipe.outliers](images, 1 - outliers.damage.t1, step.rng)
-        )
+        outliers = outliers._replace(masked=DISTORTIONS[recipe.outliers](images, 1 - outliers.damage.t1, step.rng))
     clean = step.logits(images)
     masked = step.logits(outliers.masked, recipe.masked_through_auxiliary) if recipe.masked_weight else None
     mixed = step.logits(outliers.mixed, True) if recipe.mixed_weight else None

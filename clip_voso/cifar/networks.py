@@ -26,6 +26,11 @@ def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
 
 
+def _projection(inputs: int, outputs: int, stride: int) -> nn.Module:
+    # A strided 1x1 convolution in two steps. As one, oneDNN corrupts memory on narrow channels-last input.
+    return nn.Sequential(nn.AvgPool2d(1, stride), _conv(inputs, outputs, 1))
+
+
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, norm: type[nn.BatchNorm2d]) -> None:
         super().__init__()
@@ -38,7 +43,7 @@ class BasicBlock(nn.Module):
         )
         reshapes = stride > 1 or inputs != outputs
         self.shortcut = (
-            nn.Sequential(_conv(inputs, outputs, 1, stride), norm(outputs)) if reshapes else nn.Identity()
+            nn.Sequential(_projection(inputs, outputs, stride), norm(outputs)) if reshapes else nn.Identity()
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,12 +57,9 @@ class WideBlock(nn.Module):
         super().__init__()
         self.activate = nn.Sequential(norm(inputs), nn.ReLU(inplace=True))
         self.residual = nn.Sequential(
-            _conv(inputs, outputs, 3, stride),
-            norm(outputs),
-            nn.ReLU(inplace=True),
-            _conv(outputs, outputs, 3),
+            _conv(inputs, outputs, 3, stride), norm(outputs), nn.ReLU(inplace=True), _conv(outputs, outputs, 3)
         )
-        self.shortcut = _conv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
+        self.shortcut = _projection(inputs, outputs, stride) if stride > 1 or inputs != outputs else None
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.activate(x)

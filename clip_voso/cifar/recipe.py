@@ -22,18 +22,14 @@ class CifarRecipe(TrainingSettings):
         "mixoe": {"loss": "mixoe", "dual_bn": False, "blend_beta": (1, 1), "outlier_weight": 1},
     }
 
-    architecture: str = setting(
-        "resnet18", "the network", choices=("resnet18", "resnet34", "wrn-28", "wrn-40")
-    )
+    architecture: str = setting("resnet18", "the network", choices=("resnet18", "resnet34", "wrn-28", "wrn-40"))
     width: int = setting(64, "channels of the first stage; 32 with wrn-40 is WRN-40-2", positive=True)
     image_size: int = setting(32, "side that images are resized to", positive=True, most=256)
 
     loss: str = setting("voso", "the training method", choices=("voso", *BASELINES))
     dual_bn: bool = setting(True, "pass mixed views through auxiliary batch norms")
     masked_through_auxiliary: bool = setting(False, "pass masked views through them too")
-    outliers: str = setting(
-        "saliency", "how the masked view is made", choices=("saliency", "gaussian", "elastic")
-    )
+    outliers: str = setting("saliency", "how the masked view is made", choices=("saliency", "gaussian", "elastic"))
     draw_per_image: bool = setting(False, "draw t1, t2 and lam for each image, not once per batch")
     smoothing: float = setting(0.1, "label smoothing's share", most=1)
     logitnorm_temperature: float = setting(0.04, "LogitNorm's temperature", positive=True)

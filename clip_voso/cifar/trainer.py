@@ -64,13 +64,9 @@ class NetworkTrainer:
             for step in range(start, steps):
                 epoch, batch = divmod(step, per_epoch)
                 if batch == 0 or step == start:
-                    shuffled = np.random.default_rng([self.recipe.seed, epoch]).permutation(
-                        len(self.data.labels)
-                    )
+                    shuffled = np.random.default_rng([self.recipe.seed, epoch]).permutation(len(self.data.labels))
                     order = self.runtime.upload(torch.from_numpy(shuffled))
-                rows = order[batch * self.batch_size :][: self.batch_size][
-                    self.runtime.rank :: self.runtime.world_size
-                ]
+                rows = order[batch * self.batch_size :][: self.batch_size][self.runtime.rank :: self.runtime.world_size]
                 rng = np.random.default_rng([self.recipe.seed, step, self.runtime.rank, 1])
                 rate = self.recipe.learning_rate * (1 + math.cos(math.pi * step / steps)) / 2
                 run.record(step + 1, steps, self.step(rows, rng, rate), rate)
@@ -84,9 +80,7 @@ class NetworkTrainer:
         data = self.data
         images, outlier_images = self._augmented(data.pixels[rows], rng), None
         if data.outlier_pixels is not None:
-            picks = self.runtime.upload(
-                torch.from_numpy(rng.integers(len(data.outlier_pixels), size=len(rows)))
-            )
+            picks = self.runtime.upload(torch.from_numpy(rng.integers(len(data.outlier_pixels), size=len(rows))))
             outlier_images = self._augmented(data.outlier_pixels[picks], rng)
         saliency = self.saliency(images) if self.saliency else None
         inputs = Step(self.recipe, self._logits, images, data.labels[rows], rng, saliency, outlier_images)

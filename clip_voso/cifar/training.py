@@ -65,22 +65,16 @@ def train_network(
             _load_pixels(aux, preprocess, runtime) if aux else None,
         )
         run.data["CAM model"] = cam_model.encoder.describe()["weights"] if cam_model else None
-        run.data["aux"] = (
-            None if data.outlier_pixels is None else tensor_fingerprint({"": data.outlier_pixels})
-        )
+        run.data["aux"] = None if data.outlier_pixels is None else tensor_fingerprint({"": data.outlier_pixels})
         run.refuse_other_settings()
 
         def trained(recipe: CifarRecipe, stage: str, saliency: Callable[[Tensor], Tensor] | None) -> Detector:
             model = NetworkTrainer(data, recipe, runtime, saliency).fit(run, stage)
             detector = _detector(model, recipe, data, classes, preprocess, runtime)
-            return replace(
-                detector, temperature=_temperature(detector, held_out_source(selection, val), val is None)
-            )
+            return replace(detector, temperature=_temperature(detector, held_out_source(selection, val), val is None))
 
         if recipe.needs_cams and cam_model is None:
-            first = replace(
-                recipe, loss="cross-entropy", dual_bn=False, epochs=recipe.cam_epochs or recipe.epochs
-            )
+            first = replace(recipe, loss="cross-entropy", dual_bn=False, epochs=recipe.cam_epochs or recipe.epochs)
             cam_model = finish(run, first, trained(first, "cam", None), selection, val, CAM_MODEL_FILE)
         saliency = None
         if cam_model and isinstance(cam_model.encoder, ResNetEncoder):
@@ -90,9 +84,7 @@ def train_network(
 
 def _check(recipe: CifarRecipe, aux: Source | None, cam_model: Detector | None) -> None:
     if recipe.needs_outlier_set != bool(aux):
-        raise VosoError(
-            f"the recipe {recipe.loss} {'takes no' if aux else 'needs an'} --aux source of outliers"
-        )
+        raise VosoError(f"the recipe {recipe.loss} {'takes no' if aux else 'needs an'} --aux source of outliers")
     if cam_model and not recipe.needs_cams:
         raise VosoError("this recipe uses no saliency, so it takes no --cam-model")
     if cam_model and not isinstance(cam_model.encoder, ResNetEncoder):
@@ -101,18 +93,14 @@ def _check(recipe: CifarRecipe, aux: Source | None, cam_model: Detector | None) 
         raise VosoError(f"the score {recipe.score} needs class text embeddings, which a ResNet does not have")
 
 
-def _load_pixels(
-    source: Source, preprocess: Preprocess, runtime: Runtime, expected: int | None = None
-) -> Tensor:
+def _load_pixels(source: Source, preprocess: Preprocess, runtime: Runtime, expected: int | None = None) -> Tensor:
     """Every process holds the whole set, so each decodes it all."""
     limit = MAX_PIXEL_BYTES // (3 * preprocess.size[0] * preprocess.size[1])
     too_many = VosoError(f"{source.name} has more than the limit of {limit:,} images at this image size")
     if (count_of(source.parts) or 0) > limit:
         raise too_many
     batches, count, unreadable = [], 0, 0
-    for items, pixels in decoded_batches(
-        source, preprocess, Runtime.single(device="cpu"), f"loading {source.name}"
-    ):
+    for items, pixels in decoded_batches(source, preprocess, Runtime.single(device="cpu"), f"loading {source.name}"):
         batches.append(pixels)
         count, unreadable = count + len(pixels), unreadable + len(items) - len(pixels)
         if count > limit:
@@ -147,12 +135,8 @@ def _detector(
 def _temperature(detector: Detector, held_out: Source, labels_are_positions: bool) -> float:
     """It changes no score, so the threshold's images can set it too."""
     match = int if labels_are_positions else detector.classes.matcher(held_out)
-    batches = labelled_features(
-        detector.encoder, held_out, lambda label: -1 if label is None else match(label)
-    )
-    own = [
-        (detector.head(features).cpu()[labels >= 0], labels[labels >= 0]) for features, labels, _ in batches
-    ]
+    batches = labelled_features(detector.encoder, held_out, lambda label: -1 if label is None else match(label))
+    own = [(detector.head(features).cpu()[labels >= 0], labels[labels >= 0]) for features, labels, _ in batches]
     pairs = [pair for share in detector.encoder.runtime.gather(own) for pair in share if len(pair[1])]
     if not pairs:
         return 1.0

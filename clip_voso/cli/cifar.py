@@ -8,14 +8,10 @@ from clip_voso.cli import options
 
 def configure(parser: ArgumentParser) -> None:
     epilog = "With up to 31 classes, the masked view's Beta and weight and both temperatures are CIFAR-10's."
-    train = parser.add_subparsers(required=True).add_parser(
-        "train", help=__doc__, epilog=epilog, allow_abbrev=False
-    )
+    train = parser.add_subparsers(required=True).add_parser("train", help=__doc__, epilog=epilog, allow_abbrev=False)
     options.add_training(train, CifarRecipe)
     train.add_argument("--aux", metavar="SOURCE", help="real outliers, for the recipes oe and mixoe")
-    train.add_argument(
-        "--cam-model", metavar="D", help="an earlier run that gives the CAMs, in place of stage one"
-    )
+    train.add_argument("--cam-model", metavar="D", help="an earlier run that gives the CAMs, in place of stage one")
 
 
 def run(args: Namespace) -> None:

@@ -13,15 +13,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--splits", type=options.positive, default=5, metavar="N", help="1 is an IID stream")
     parser.add_argument("--classes", metavar="C", help=f"{options.CLASSES} (default: the source's)")
     parser.add_argument("--detector", metavar="D", help="take the features from this detector's model")
-    parser.add_argument(
-        "--shots", type=options.count, default=0, metavar="N", help="training images per class"
-    )
-    parser.add_argument(
-        "--test-shots", type=options.count, default=0, metavar="N", help="test images per class"
-    )
-    parser.add_argument(
-        "--seed", type=options.count, default=0, metavar="N", help="decides the shots and their order"
-    )
+    parser.add_argument("--shots", type=options.count, default=0, metavar="N", help="training images per class")
+    parser.add_argument("--test-shots", type=options.count, default=0, metavar="N", help="test images per class")
+    parser.add_argument("--seed", type=options.count, default=0, metavar="N", help="decides the shots and their order")
     options.add_backbone(parser)
     options.add_output(parser, "the folder for metrics.json and forgetting.png")
     options.add_speed(parser, cache=True)

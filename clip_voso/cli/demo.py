@@ -55,10 +55,7 @@ def write_digits(folder: Path) -> None:
         rows = np.random.default_rng(digit).permutation(np.flatnonzero(digits.target == digit))
         places = {f"unknown/{digit}": rows[:TEST]}
         if digit < len(KNOWN):
-            places = {
-                f"test/{KNOWN[digit]}": rows[:TEST],
-                f"train/{KNOWN[digit]}": rows[TEST:][: SHOTS + SPARE],
-            }
+            places = {f"test/{KNOWN[digit]}": rows[:TEST], f"train/{KNOWN[digit]}": rows[TEST:][: SHOTS + SPARE]}
         for place, chosen in places.items():
             (folder / place).mkdir(parents=True, exist_ok=True)
             for row in chosen:

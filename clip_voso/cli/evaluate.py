@@ -11,16 +11,10 @@ from clip_voso.errors import VosoError
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--id", required=True, metavar="SOURCE", help="in-distribution test images")
-    parser.add_argument(
-        "--ood", required=True, nargs="+", action="extend", metavar="[NAME=]SOURCE", help="OOD sets"
-    )
+    parser.add_argument("--ood", required=True, nargs="+", action="extend", metavar="[NAME=]SOURCE", help="OOD sets")
     options.add_detector(parser, several=True)
-    parser.add_argument(
-        "--zero-shot", action="store_true", help="add a zero-shot row for the detectors' classes"
-    )
-    parser.add_argument(
-        "--resamples", type=options.count, default=1000, metavar="N", help="for bootstrap intervals"
-    )
+    parser.add_argument("--zero-shot", action="store_true", help="add a zero-shot row for the detectors' classes")
+    parser.add_argument("--resamples", type=options.count, default=1000, metavar="N", help="for bootstrap intervals")
     options.add_output(parser, "the folder for report.html, metrics.json and the tables")
     options.add_speed(parser, cache=True)
 
@@ -38,16 +32,11 @@ def run(args: Namespace) -> None:
     for name in OUTPUTS:
         claim_output(args.out / name, args.overwrite)
     runtime = Runtime.launched(args.precision, args.compile)
-    paths = named(args.detector, taken=("zero-shot",) if args.zero_shot else ()) or {"zero-shot": None}
+    paths = named(args.detector, taken=("zero-shot",) if args.zero_shot else ()) or {"zero-shot": ""}
     detectors = {name: options.open_detector(args, runtime, path) for name, path in paths.items()}
     if args.zero_shot:
-        detectors = {
-            "zero-shot": next(iter(detectors.values())).without_training(args.templates),
-            **detectors,
-        }
-    comparison = evaluate(
-        detectors, id_source, ood_sources, args.score, resamples=args.resamples, cache=args.cache
-    )
+        detectors = {"zero-shot": next(iter(detectors.values())).without_training(args.templates), **detectors}
+    comparison = evaluate(detectors, id_source, ood_sources, args.score, resamples=args.resamples, cache=args.cache)
     if runtime.is_main:
         write_evaluation(comparison, args.out)
     say(f"\nwrote {args.out / 'report.html'}")
@@ -63,9 +52,7 @@ def named(specs: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
         }
         if len(found) == len(specs) and not found.keys() & set(taken):
             return found
-    raise VosoError(
-        f"give each set and detector its own name, other than {' or '.join(taken)}, as in NAME=PATH"
-    )
+    raise VosoError(f"give each set and detector its own name, other than {' or '.join(taken)}, as in NAME=PATH")
 
 
 def _tail(spec: str, depth: int) -> str:

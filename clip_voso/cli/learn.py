@@ -12,12 +12,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="labelled images, or a corrected scores.csv")
     parser.add_argument("--detector", metavar="D", help=f"{options.DETECTOR}, which is left as it is")
     parser.add_argument("--classes", metavar="C", help=f"names for the source's labels: {options.CLASSES}")
-    parser.add_argument(
-        "--val", metavar="SOURCE", help="held-out images of old and new classes, for a new threshold"
-    )
-    parser.add_argument(
-        "--accept", type=float, metavar="RATE", help="default: the old threshold's rate, or 0.95"
-    )
+    parser.add_argument("--val", metavar="SOURCE", help="held-out images of old and new classes, for a new threshold")
+    parser.add_argument("--accept", type=float, metavar="RATE", help="default: the old threshold's rate, or 0.95")
     options.add_backbone(parser)
     options.add_output(parser, "the new detector's file")
     options.add_speed(parser)
@@ -41,18 +37,13 @@ def run(args: Namespace) -> None:
     ):
         raise VosoError(f"{args.out} is the input detector, which is never changed; choose another --out")
     claim_output(args.out, args.overwrite)
-    val, runtime = (
-        open_source(args.val) if args.val else None,
-        Runtime.single(args.precision, compile=args.compile),
-    )
+    val, runtime = (open_source(args.val) if args.val else None, Runtime.single(args.precision, compile=args.compile))
     if args.detector:
         before = Detector.load(args.detector, backbone=args.backbone, device=runtime)
     else:
         before = Detector.streaming(args.backbone or DEFAULT_BACKBONE, device=runtime)
     after = learn(
-        before,
-        open_labelled(args.source, before.classes),
-        load_classes(args.classes) if args.classes else None,
+        before, open_labelled(args.source, before.classes), load_classes(args.classes) if args.classes else None
     )
     if val:
         after = calibrate(after, val, args.accept or (before.threshold.accept if before.threshold else 0.95))

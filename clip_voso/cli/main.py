@@ -37,14 +37,10 @@ COMMANDS = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "clip-voso", description='Make an image classifier say "none of my classes".'
-    )
+    parser = argparse.ArgumentParser("clip-voso", description='Make an image classifier say "none of my classes".')
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser

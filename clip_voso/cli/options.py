@@ -37,41 +37,29 @@ def add_output(parser: ArgumentParser, what: str, required: bool = True) -> None
 
 def add_speed(parser: ArgumentParser, cache: bool = False) -> None:
     precisions = "auto", "fp32", "bf16", "fp16"
-    parser.add_argument(
-        "--precision", choices=precisions, default="auto", help="auto takes the device's fastest"
-    )
+    parser.add_argument("--precision", choices=precisions, default="auto", help="auto takes the device's fastest")
     parser.add_argument("--compile", action="store_true", help="use torch.compile, which pays on long jobs")
     if cache:
-        parser.add_argument(
-            "--cache", type=Path, metavar="DIR", help="keep image features here, and reuse them"
-        )
+        parser.add_argument("--cache", type=Path, metavar="DIR", help="keep image features here, and reuse them")
 
 
 def add_backbone(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--backbone", help=f"the open_clip model (default: the detector's, or {DEFAULT_BACKBONE})"
-    )
+    parser.add_argument("--backbone", help=f"the open_clip model (default: the detector's, or {DEFAULT_BACKBONE})")
 
 
 def add_detector(parser: ArgumentParser, several: bool = False) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []} if several else {}
     parser.add_argument("--detector", metavar="D", help=DETECTOR, **many)
-    parser.add_argument(
-        "--classes", metavar="C", help=f"{CLASSES}: zero-shot, or new names for a detector's prompt"
-    )
+    parser.add_argument("--classes", metavar="C", help=f"{CLASSES}: zero-shot, or new names for a detector's prompt")
     parser.add_argument("--score", metavar="NAME", help="a built-in score or module:function", **many)
     parser.add_argument(
         "--templates", default=DEFAULT_TEMPLATE, help="for zero-shot: a template, a file, simple or openai"
     )
-    parser.add_argument(
-        "--negative-words", type=Path, metavar="FILE", help="more negative labels, one per line"
-    )
+    parser.add_argument("--negative-words", type=Path, metavar="FILE", help="more negative labels, one per line")
     add_backbone(parser)
 
 
-def open_detector(
-    args: Namespace, runtime: "Runtime", path: str | None, score: str | None = None
-) -> "Detector":
+def open_detector(args: Namespace, runtime: "Runtime", path: str | None, score: str | None = None) -> "Detector":
     """The detector that the options of `add_detector` describe."""
     from clip_voso.api.detector import Detector
     from clip_voso.data.tables import read_lines
@@ -85,9 +73,7 @@ def open_detector(
         detector = detector.with_classes(args.classes) if args.classes else detector
     elif args.classes:
         backbone = args.backbone or DEFAULT_BACKBONE
-        detector = Detector.zero_shot(
-            args.classes, backbone=backbone, templates=args.templates, device=runtime
-        )
+        detector = Detector.zero_shot(args.classes, backbone=backbone, templates=args.templates, device=runtime)
     else:
         raise VosoError("pass --detector, or --classes for zero-shot scoring")
     if args.negative_words:
@@ -97,19 +83,13 @@ def open_detector(
 
 def add_training(parser: ArgumentParser, recipe_type: type[Settings]) -> None:
     parser.add_argument("--train", required=True, metavar="SOURCE", help=f"labelled images: {SOURCE}")
-    parser.add_argument(
-        "--val", metavar="SOURCE", help="other ID images, for the threshold (default: held out)"
-    )
+    parser.add_argument("--val", metavar="SOURCE", help="other ID images, for the threshold (default: held out)")
     parser.add_argument("--classes", metavar="C", help=f"{CLASSES} (default: the source's)")
     add_output(parser, "the run's folder; the same command resumes an unfinished run")
     parser.add_argument("--recipe", default="voso", help=f"{', '.join(recipe_type.built_in)} or a TOML file")
-    parser.add_argument(
-        "--log-with", nargs="+", default=[], metavar="TRACKER", help="such as tensorboard or wandb"
-    )
+    parser.add_argument("--log-with", nargs="+", default=[], metavar="TRACKER", help="such as tensorboard or wandb")
     add_speed(parser)
-    group = parser.add_argument_group(
-        "recipe settings", "Each overrides the recipe. Defaults shown are voso's."
-    )
+    group = parser.add_argument_group("recipe settings", "Each overrides the recipe. Defaults shown are voso's.")
     for spec in fields(recipe_type):
         default: Any = spec.default
         if isinstance(default, bool):

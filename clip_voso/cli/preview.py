@@ -11,12 +11,8 @@ MOST_IMAGES = 32
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=options.SOURCE)
     options.add_detector(parser)
-    parser.add_argument(
-        "--count", type=options.positive, default=6, metavar="N", help=f"images, up to {MOST_IMAGES}"
-    )
-    parser.add_argument(
-        "--seed", type=options.count, default=0, metavar="N", help="decides the images and draws"
-    )
+    parser.add_argument("--count", type=options.positive, default=6, metavar="N", help=f"images, up to {MOST_IMAGES}")
+    parser.add_argument("--seed", type=options.count, default=0, metavar="N", help="decides the images and draws")
     options.add_output(parser, "the PNG file")
     options.add_speed(parser)
 

@@ -21,9 +21,7 @@ def run(args: Namespace) -> None:
 
     source = open_source(args.source)
     claim_output(args.out, args.overwrite)
-    detector = options.open_detector(
-        args, Runtime.launched(args.precision, args.compile), args.detector, args.score
-    )
+    detector = options.open_detector(args, Runtime.launched(args.precision, args.compile), args.detector, args.score)
     counts = write_scores(detector, source, args.out, args.cache)
     if counts["unreadable"]:
         warn(f"{counts['unreadable']} of {counts.total()} images are unreadable; their rows have no score")

@@ -11,9 +11,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=options.SOURCE)
     options.add_output(parser, "the shard folder (default: under data_shards/)", required=False)
     parser.add_argument("--classes", metavar="C", help=f"{options.CLASSES} (default: the source's)")
-    parser.add_argument(
-        "--shard-size", type=options.positive, default=1250, metavar="N", help="images per shard"
-    )
+    parser.add_argument("--shard-size", type=options.positive, default=1250, metavar="N", help="images per shard")
     parser.add_argument("--seed", type=options.count, default=0, metavar="N", help="decides the shuffle")
 
 
@@ -25,9 +23,7 @@ def run(args: Namespace) -> None:
     from clip_voso.runtime import Runtime
 
     source = open_source(args.source, "train")
-    out = args.out or Path("data_shards") / re.sub(r"\W+", "-", "-".join(Path(source.name).parts[-2:])).strip(
-        "-"
-    )
+    out = args.out or Path("data_shards") / re.sub(r"\W+", "-", "-".join(Path(source.name).parts[-2:])).strip("-")
     manifest = write_shards(
         source,
         out,
@@ -37,6 +33,4 @@ def run(args: Namespace) -> None:
         overwrite=args.overwrite,
         threads=Runtime.single(device="cpu").decoders,
     )
-    say(
-        f"wrote {manifest['count']} images in {len(manifest['classes'])} classes to {len(manifest['shards'])} shards in {out}"
-    )
+    say(f"wrote {manifest['count']} images of {len(manifest['classes'])} classes to {out}")

@@ -9,9 +9,7 @@ from clip_voso.clip.recipe import PromptRecipe
 
 def configure(parser: ArgumentParser) -> None:
     options.add_training(parser, PromptRecipe)
-    parser.add_argument(
-        "--bank", type=Path, metavar="DIR", help="a feature bank to share (default: OUT/bank)"
-    )
+    parser.add_argument("--bank", type=Path, metavar="DIR", help="a feature bank to share (default: OUT/bank)")
 
 
 def run(args: Namespace) -> None:

@@ -44,9 +44,7 @@ def parse_backbone(spec: str) -> tuple[str, str | None]:
     if (folder / "open_clip_config.json").is_file():
         return f"local-dir:{folder.resolve()}", None
     if spec.startswith("local-dir:") or folder.is_absolute() or folder.is_dir():
-        raise VosoError(
-            f"the backbone {folder} is not a folder with an open_clip_config.json; see --backbone"
-        )
+        raise VosoError(f"the backbone {folder} is not a folder with an open_clip_config.json; see --backbone")
     models = open_clip.list_models()
     name, tag = spec.replace("/", "-"), None
     if name not in models:
@@ -88,8 +86,6 @@ def load_backbone(spec: str) -> Backbone:
         config["resize_mode"],
     )
     # A sample of each tensor tells any two trainings apart, and takes no time to hash.
-    sample = {
-        key: value.flatten()[:: max(1, value.numel() // 1024)] for key, value in model.named_parameters()
-    }
+    sample = {key: value.flatten()[:: max(1, value.numel() // 1024)] for key, value in model.named_parameters()}
     identity = Identity(name, tag, quick_gelu, tensor_fingerprint(sample))
     return Backbone(model, tokenizer, preprocess, identity, float(torch.exp(model.logit_scale)))

@@ -28,9 +28,7 @@ RESIDENT_BYTES = 2**30  # A view that is no larger stays on the device.
 class Column:
     """The stored rows of one view."""
 
-    def __init__(
-        self, root: Path, view: str, settings: dict, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> None:
+    def __init__(self, root: Path, view: str, settings: dict, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.description = {"format": "clip-voso bank", "version": BANK_VERSION, "view": view, **settings}
         self.folder = root / f"{view}-{fingerprint(self.description)}"
         self.shape, self.dtype = shape, dtype
@@ -114,7 +112,7 @@ def open_bank(root: Path, maker: ViewMaker, rows: Rows, views: Collection[str]) 
         for chunk, encoded in zip(chunks, maker.encode(jobs), strict=True):
             for view, values in encoded.items():
                 new = lacking[view][chunk]
-                columns[view].write(ids[view][chunk[new]], values.cpu()[new])
+                columns[view].write(ids[view][chunk[new]], values.cpu()[torch.from_numpy(new)])
             advance(len(chunk))
     runtime.wait()
     return {view: ColumnReader(column, ids[view], runtime) for view, column in columns.items()}

@@ -42,9 +42,7 @@ class Plan:
         return Rows(numbers, np.full(len(numbers), step // self.steps_per_epoch))
 
 
-def bank_batches(
-    bank: Mapping[str, ColumnReader], maker: ViewMaker, plan: Plan, start: int
-) -> Iterator[Batch]:
+def bank_batches(bank: Mapping[str, ColumnReader], maker: ViewMaker, plan: Plan, start: int) -> Iterator[Batch]:
     def read(step: int) -> Batch:
         numbers = plan.numbers(step)
         return {view: column[numbers] for view, column in bank.items()} | _labels(maker, plan.rows(step))

@@ -43,10 +43,7 @@ def prompt_origin(recipe: PromptRecipe, **more: Any) -> dict[str, Any]:
 
 
 def text_detector(
-    encoder: ClipEncoder,
-    classes: ClassList,
-    origin: dict[str, Any],
-    context: Tensor | None = None,
+    encoder: ClipEncoder, classes: ClassList, origin: dict[str, Any], context: Tensor | None = None
 ) -> Detector:
     """A detector from text alone, with the score `mcm`."""
     if context is not None and context.ndim == 3 and len(context) != len(classes):
@@ -60,9 +57,7 @@ def text_detector(
     return Detector(encoder, blended_head(state), classes, "mcm", state, origin=origin)
 
 
-def embed_names(
-    tower: TextTower, names: Sequence[str], origin: dict[str, Any], context: Tensor | None
-) -> Tensor:
+def embed_names(tower: TextTower, names: Sequence[str], origin: dict[str, Any], context: Tensor | None) -> Tensor:
     if context is None:
         return tower.embed_templates(names, origin.get("templates", [DEFAULT_TEMPLATE]))
     if context.shape[-1] != tower.embedding.embedding_dim:
@@ -73,7 +68,4 @@ def embed_names(
 def negative_state(tower: TextTower, classes: ClassList, origin: dict[str, Any]) -> dict[str, Tensor]:
     nice = tower.embed_templates(classes.names, [CLASS_TEMPLATE])
     share = origin.get("recipe", {}).get("negative_share", 1.0)
-    return {
-        "nice_embeddings": nice,
-        "negatives": mine_negatives(tower, nice, share, origin.get("negative_words", [])),
-    }
+    return {"nice_embeddings": nice, "negatives": mine_negatives(tower, nice, share, origin.get("negative_words", []))}

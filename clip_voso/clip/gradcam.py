@@ -30,12 +30,14 @@ def gradient_saliency(
 
 
 def _late_layer(visual: Any) -> nn.Module:
+    """In transformers it is a norm's output: before a norm, activation times gradient sums to zero."""
     if hasattr(visual, "layer4"):
         return visual.layer4
     if hasattr(visual, "transformer"):
-        blocks = visual.transformer.resblocks
-    elif hasattr(visual.trunk, "num_prefix_tokens"):
-        blocks = visual.trunk.blocks
-    else:
-        return visual.trunk.get_submodule(visual.trunk.feature_info[-1]["module"])
-    return blocks[max(len(blocks) - 2, 0)]  # After the last block, patches no longer reach a class token.
+        return visual.transformer.resblocks[-1].ln_1
+    trunk = visual.trunk
+    if hasattr(trunk, "num_prefix_tokens"):
+        return trunk.blocks[-1].norm1
+    if getattr(trunk, "output_fmt", None) == "NHWC":
+        return trunk.norm
+    return trunk.get_submodule(trunk.feature_info[-1]["module"])

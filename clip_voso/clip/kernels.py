@@ -32,9 +32,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 class _Rerouted(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) == 3 and not args[1].requires_grad:
             return _FrozenLinear.apply(*args)
         return func(*args, **(kwargs or {}))

@@ -22,16 +22,10 @@ CACHE_VERSION = 1
 
 
 def packaged_words(kind: str) -> list[str]:
-    return (
-        gzip.decompress((files("clip_voso.clip") / "words" / f"{kind}.txt.gz").read_bytes())
-        .decode()
-        .splitlines()
-    )
+    return gzip.decompress((files("clip_voso.clip") / "words" / f"{kind}.txt.gz").read_bytes()).decode().splitlines()
 
 
-def mine_negatives(
-    tower: TextTower, classes: Tensor, share: float = 1.0, extra: Sequence[str] = ()
-) -> Tensor:
+def mine_negatives(tower: TextTower, classes: Tensor, share: float = 1.0, extra: Sequence[str] = ()) -> Tensor:
     """Embeddings [groups, words, dim] of the words least like `classes`, and of the user's `extra` words.
 
     `classes` are embedded with CLASS_TEMPLATE. A `share` below 1 searches only part of the vocabulary.
@@ -39,9 +33,7 @@ def mine_negatives(
     kept = []
     for kind, template in WORD_TEMPLATES.items():
         words = packaged_words(kind)
-        words = [
-            words[i] for i in np.linspace(0, len(words) - 1, max(8, round(share * len(words))), dtype=int)
-        ]
+        words = [words[i] for i in np.linspace(0, len(words) - 1, max(8, round(share * len(words))), dtype=int)]
         embeddings = _embed_cached(tower, [template.replace("{}", word) for word in words], kind)
         closeness = torch.cat([(block @ classes.T).quantile(0.95, dim=1) for block in embeddings.split(256)])
         kept.append(embeddings[closeness.argsort(stable=True)[: int(KEPT_SHARE * len(words))].sort().values])
@@ -57,18 +49,10 @@ def mine_negatives(
 
 def _embed_cached(tower: TextTower, texts: list[str], kind: str) -> Tensor:
     runtime = tower.runtime
-    folder = (
-        cache_folder()
-        / "words"
-        / fingerprint(tower.backbone.identity.weights, str(tower.dtype), CACHE_VERSION)
-    )
-    blocks = [
-        (folder / f"{fingerprint(block)}.safetensors", block) for block in batched(texts, WORDS_PER_FILE)
-    ]
+    folder = cache_folder() / "words" / fingerprint(tower.backbone.identity.weights, str(tower.dtype), CACHE_VERSION)
+    blocks = [(folder / f"{fingerprint(block)}.safetensors", block) for block in batched(texts, WORDS_PER_FILE)]
     own = runtime.share(blocks)
-    with progress(
-        f"embedding {kind}, once per backbone", sum(not path.exists() for path, _ in own)
-    ) as advance:
+    with progress(f"embedding {kind}, once per backbone", sum(not path.exists() for path, _ in own)) as advance:
         for path, block in own:
             if not path.exists():
                 embeddings = tower.embed(tower.tokenize(block), exact=False).half()

@@ -60,9 +60,7 @@ class PromptRecipe(TrainingSettings):
     loss: str = setting("voso", "voso, cross-entropy, locoop or module:function")
     unknown_logit: bool = setting(True, "give the softened label mass to a logit made of negative labels")
     anchor_weight: float = setting(1.0, "pull of the class embeddings towards their zero-shot places")
-    negative_share: float = setting(
-        1.0, "share of the vocabulary searched for negatives", positive=True, most=1
-    )
+    negative_share: float = setting(1.0, "share of the vocabulary searched for negatives", positive=True, most=1)
     negative_words: str = setting("", "a file of your own negative words, one per line")
     local_weight: float = setting(0.25, "weight of LoCoOp's patch entropy")
     local_top_share: float = setting(0.2, "LoCoOp's k, as a share of the classes", positive=True, most=1)

@@ -38,9 +38,7 @@ class TextTower:
                 child.to(runtime.device)
         self.parts._apply(lambda tensor: tensor.to(runtime.device), recurse=False)
 
-        self.embedding = getattr(self.parts, "token_embedding", None) or (
-            self.parts.transformer.get_input_embeddings()
-        )
+        self.embedding = getattr(self.parts, "token_embedding", None) or (self.parts.transformer.get_input_embeddings())
         # What the tokenizer puts around a text shows in how it lays out a one-token text and an empty one.
         empty, letter = self._token_rows(["", "x"])
         self.length, self._padding = len(empty), empty[-1]
@@ -50,7 +48,7 @@ class TextTower:
         # Gradients underflow in fp16, so cards without bf16 run this tower in fp32.
         self.dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
         self.packed = packed and _is_packable(self.parts)
-        self._transformers = {torch.float32: getattr(self.parts, "transformer", None)}
+        self._transformers: dict[torch.dtype, Any] = {torch.float32: getattr(self.parts, "transformer", None)}
 
     def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
         """Token ids without the padding. A text that is too long is cut, and then fills `length`."""
@@ -70,9 +68,7 @@ class TextTower:
         if self.packed:
             return Packed(*(tensor.to(self.runtime.device) for tensor in pack(prompts)))
         padding = (self._padding,) * self.length
-        return torch.tensor(
-            [(prompt + padding)[: self.length] for prompt in prompts], device=self.runtime.device
-        )
+        return torch.tensor([(prompt + padding)[: self.length] for prompt in prompts], device=self.runtime.device)
 
     def activations(self, prompts: Sequence[Tokens]) -> int:
         """Tokens times width times depth, which the memory of a backward pass is proportional to."""
@@ -89,9 +85,7 @@ class TextTower:
                 self._inserting(layout, context),
                 torch.autocast(self.runtime.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
             ):
-                features = self.backbone.model.encode_text(
-                    layout.where(layout >= 0, self._filler), normalize=False
-                )
+                features = self.backbone.model.encode_text(layout.where(layout >= 0, self._filler), normalize=False)
         return F.normalize(features.float(), dim=-1)
 
     @torch.no_grad()

@@ -33,9 +33,7 @@ class ClassEncoder:
         activations = tower.activations(own) if own else 0
         passes = math.ceil(activations / ACTIVATIONS_PER_PASS[self.runtime.device.type])
         self.size = math.ceil(len(own) / passes) if own else 1
-        self.layouts = [
-            tower.lay_out(own[start : start + self.size]) for start in range(0, len(own), self.size)
-        ]
+        self.layouts = [tower.lay_out(own[start : start + self.size]) for start in range(0, len(own), self.size)]
 
     def encode(self, context: Tensor, dim: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """All classes' embeddings, and a function from their gradient to the context's."""
@@ -68,9 +66,7 @@ class PromptTrainer:
     ) -> None:
         self.classes, self.zero_shot, self.loss, self.recipe = classes, zero_shot, loss, recipe
         self.scale = classes.tower.backbone.scale
-        self.unknown = (
-            None if negatives is None else partial(unknown_logit, negatives=negatives, scale=self.scale)
-        )
+        self.unknown = None if negatives is None else partial(unknown_logit, negatives=negatives, scale=self.scale)
         self.module = torch.nn.ParameterDict({"context": torch.nn.Parameter(context.clone())})
         self.context = self.module["context"]
         optimizer = torch.optim.Adam if recipe.optimizer == "adam" else partial(torch.optim.SGD, momentum=0.9)

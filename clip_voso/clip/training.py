@@ -72,9 +72,7 @@ def train_prompt(
             batches = partial(bank_batches, open_bank(bank, maker, plan.all_rows(), views), maker, plan)
         else:
             batches = partial(fresh_batches, views, maker, plan)
-        say(
-            f"{plan.steps} steps of {plan.batch_size} images, in {runtime.precision} on {runtime.device.type}"
-        )
+        say(f"{plan.steps} steps of {plan.batch_size} images, in {runtime.precision} on {runtime.device.type}")
         negatives = state["negatives"] if "unknown" in inputs else None
         trainer = PromptTrainer(ClassEncoder(tower, prompts), context, zero_shot, negatives, loss, recipe)
         context = trainer.fit(batches, plan, run)
@@ -83,9 +81,7 @@ def train_prompt(
         centred = ViewMaker(encoder, images, classes, zero_shot, replace(recipe, centre_first=True))
         features = partial(_scoring_features, bank, centred)
         state |= detector.state | feature_state(features(), len(classes))
-        state = fit_blend(
-            state, features, zero_shot, head=recipe.image_head, score="voso_weights" in needs_of(score)
-        )
+        state = fit_blend(state, features, zero_shot, head=recipe.image_head, score="voso_weights" in needs_of(score))
         detector = replace(detector, head=blended_head(state), state=state).with_score(recipe.score)
         return finish(run, recipe, detector, selection, val, cache=bank / "held-out")
 

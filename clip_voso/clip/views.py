@@ -36,12 +36,7 @@ class ViewMaker:
     """Each view is a tensor with a row per image. A masked row ends in `t1`; a mixed row in `t2` and `lam`."""
 
     def __init__(
-        self,
-        encoder: ClipEncoder,
-        table: ImageTable,
-        classes: ClassList,
-        zero_shot: Tensor,
-        recipe: PromptRecipe,
+        self, encoder: ClipEncoder, table: ImageTable, classes: ClassList, zero_shot: Tensor, recipe: PromptRecipe
     ) -> None:
         self.encoder, self.table, self.classes, self.recipe = encoder, table, classes, recipe
         self.directions = class_directions(zero_shot)
@@ -57,10 +52,11 @@ class ViewMaker:
         """Everything that a view's rows depend on, other than what `row_ids` covers."""
         recipe = self.recipe
         saliency = {"classes": self.classes.names, "template": recipe.template}
-        return {"encoder": self.encoder.fingerprint} | {
+        damaged: dict[str, dict[str, Any]] = {
             "masked": saliency | {"beta": recipe.masked_beta, "fill": recipe.fill},
             "mixed": saliency | {"beta": recipe.mixed_beta, "blend": recipe.blend_beta},
-        }.get(view, {})
+        }
+        return {"encoder": self.encoder.fingerprint} | damaged.get(view, {})
 
     def row_ids(self, view: str, rows: Rows) -> np.ndarray:
         """Hashes of the image bytes, labels and random numbers behind each row."""
@@ -88,9 +84,7 @@ class ViewMaker:
             for start in range(0, max(len(rows.images), 1), size)
         )
         pieces = []
-        for (rows, views, last), loaded in prefetch(
-            lambda b: (b, self._load(*b[:2])), batches, runtime.decoders
-        ):
+        for (rows, views, last), loaded in prefetch(lambda b: (b, self._load(*b[:2])), batches, runtime.decoders):
             pieces.append(self._encode(rows, views, loaded))
             if last:
                 yield {view: torch.cat([piece[view] for piece in pieces]) for view in views}
@@ -121,30 +115,22 @@ class ViewMaker:
             "labels": torch.from_numpy(self.table.labels[rows.images]),
         }
         if {"masked", "mixed"} & set(views):
-            loaded["damage"] = torch.cat(
-                [draw_damage(self.recipe, self._rng(*pair, 1), 1) for pair in pairs], dim=1
-            )
+            loaded["damage"] = torch.cat([draw_damage(self.recipe, self._rng(*pair, 1), 1) for pair in pairs], dim=1)
         if "mixed" in views:
             others = zip(self.partners(rows), pairs, strict=True)
-            loaded["partners"] = torch.stack(
-                [self._pixels(other, draw, image, 2) for other, (image, draw) in others]
-            )
+            loaded["partners"] = torch.stack([self._pixels(other, draw, image, 2) for other, (image, draw) in others])
         return {name: self.encoder.runtime.pinned(tensor) for name, tensor in loaded.items()}
 
     @torch.no_grad()
     def _encode(self, rows: Rows, views: Collection[str], loaded: dict[str, Tensor]) -> dict[str, Tensor]:
         encoder, device = self.encoder, self.encoder.runtime.device
         if not loaded:
-            return {
-                v: torch.empty(0, *self.layout(v)[0], dtype=self.layout(v)[1], device=device) for v in views
-            }
+            return {v: torch.empty(0, *self.layout(v)[0], dtype=self.layout(v)[1], device=device) for v in views}
         loaded = {name: encoder.runtime.upload(tensor) for name, tensor in loaded.items()}
         images, made = encoder.normalise(loaded["pixels"]), {}
         if "damage" in loaded:
             t1, t2, lam = loaded["damage"]
-            clean, saliency = encoder.with_saliency(
-                images, self.directions[loaded["labels"]], "patches" in views
-            )
+            clean, saliency = encoder.with_saliency(images, self.directions[loaded["labels"]], "patches" in views)
         else:
             clean = encoder(images, "patches" in views)
         made["clean"] = clean.features
@@ -153,9 +139,7 @@ class ViewMaker:
         if "masked" in views:
             fill: Tensor | float = 0.0
             if self.recipe.fill == "noise":
-                fill = torch.stack(
-                    [noise_like(images[0], self._rng(*pair, 3)) for pair in zip(*rows, strict=True)]
-                )
+                fill = torch.stack([noise_like(images[0], self._rng(*pair, 3)) for pair in zip(*rows, strict=True)])
             made["masked"] = torch.column_stack([encoder(mask_view(images, saliency, t1, fill)).features, t1])
         if "mixed" in views:
             mixed = mix_view(images, encoder.normalise(loaded["partners"]), saliency, t2, lam)

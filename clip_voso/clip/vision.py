@@ -44,13 +44,9 @@ class ClipEncoder(Encoder):
         return {"kind": "clip", **asdict(self.backbone.identity)}
 
     def forward(self, images: Tensor, patches: bool = False) -> Encoded:
-        return (
-            self._encode_vit(images, patches)[0] if self.has_patches else Encoded(self._encode_whole(images))
-        )
+        return self._encode_vit(images, patches)[0] if self.has_patches else Encoded(self._encode_whole(images))
 
-    def with_saliency(
-        self, images: Tensor, directions: Tensor, patches: bool = False
-    ) -> tuple[Encoded, Tensor]:
+    def with_saliency(self, images: Tensor, directions: Tensor, patches: bool = False) -> tuple[Encoded, Tensor]:
         """Also each image's evidence for its direction in feature space, scaled by rank."""
         if self.has_patches:
             encoded, evidence = self._encode_vit(images, patches, directions)
@@ -59,9 +55,7 @@ class ClipEncoder(Encoder):
             encoded = Encoded(features)
         return encoded, scale_by_rank(evidence)
 
-    def _encode_vit(
-        self, images: Tensor, patches: bool, directions: Tensor | None = None
-    ) -> tuple[Encoded, Any]:
+    def _encode_vit(self, images: Tensor, patches: bool, directions: Tensor | None = None) -> tuple[Encoded, Any]:
         images = images.to(self.runtime.dtype)
         with nullcontext() if self._compiled else fast_linears(images):
             tokens, evidence = (self._compiled or run_vit)(self.visual, images, patches, directions)

@@ -52,9 +52,7 @@ def run_vit(
         q, k, v = qkv.unflatten(-1, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
         if directions is not None and remaining < SALIENCY_BLOCKS:
             attention = (q[:, :, :1] @ k.mT * attn.scale).float().softmax(dim=-1)[:, :, 0]
-            per_head = (block.ls_1(readout) @ attn.out_proj.weight.float()).view(
-                len(x), attn.num_heads, -1, 1
-            )
+            per_head = (block.ls_1(readout) @ attn.out_proj.weight.float()).view(len(x), attn.num_heads, -1, 1)
             evidence.append((attention * (v @ per_head.to(v.dtype))[..., 0]).sum(dim=1)[:, 1:])
         if remaining:
             attended = F.scaled_dot_product_attention(q, k, v)

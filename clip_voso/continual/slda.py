@@ -72,9 +72,7 @@ def absorb(detector: Detector, source: Source, names: ClassList | None = None) -
         statistics.update(features, labels)
         if "neighbours" in state:
             room = max(0, MAX_NEIGHBOURS - len(state["neighbours"]))
-            state["neighbours"] = torch.cat(
-                [state["neighbours"], F.normalize(features[:room], dim=-1).half()]
-            )
+            state["neighbours"] = torch.cat([state["neighbours"], F.normalize(features[:room], dim=-1).half()])
         pending.clear()
 
     encoder = detector.encoder
@@ -99,14 +97,10 @@ def absorb(detector: Detector, source: Source, names: ClassList | None = None) -
         if len(seen) == before and not repeated:
             raise VosoError(f"none of the images of {source.name} is readable")
         warn(f"{unreadable} unreadable images of {source.name} are left out")
-    say(
-        f"learned {len(seen) - before} images and {len(place.new)} new classes; {repeated} images were known already"
-    )
+    say(f"learned {len(seen) - before} images and {len(place.new)} new classes; {repeated} images were known already")
     if statistics is None or len(seen) == before:
         return detector
-    new = [
-        place.new[key] for key in sorted(place.new)
-    ]  # Sorted, so that the order of arrival leaves no trace.
+    new = [place.new[key] for key in sorted(place.new)]  # Sorted, so that the order of arrival leaves no trace.
     order = [*range(known), *(position for position, _, _ in new)]
     statistics.counts, statistics.means = statistics.counts[order], statistics.means[order]
     classes = detector.classes.extended(ClassList.of([id for _, id, _ in new], [name for _, _, name in new]))
@@ -116,12 +110,6 @@ def absorb(detector: Detector, source: Source, names: ClassList | None = None) -
 
 def as_slda(detector: Detector) -> Detector:
     """The classifier and the Mahalanobis score that a detector's statistics give."""
-    state = {
-        name: value
-        for name, value in detector.state.items()
-        if name not in ("activation_limit", "neighbours")
-    }
+    state = {name: value for name, value in detector.state.items() if name not in ("activation_limit", "neighbours")}
     head = ClassStatistics.from_state(state).head()
-    return Detector(
-        detector.encoder, head, detector.classes, "mahalanobis", state, origin={"learner": "slda"}
-    )
+    return Detector(detector.encoder, head, detector.classes, "mahalanobis", state, origin={"learner": "slda"})

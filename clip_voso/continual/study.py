@@ -44,9 +44,7 @@ class Study:
                 "final_accuracy": self.overall[method][-1],
                 "forgetting": self.forgetting(method),
                 "accuracy_after_each_step": self.overall[method],
-                "accuracy_matrix": [
-                    [None if np.isnan(cell) else cell for cell in row] for row in matrix.tolist()
-                ],
+                "accuracy_matrix": [[None if np.isnan(cell) else cell for cell in row] for row in matrix.tolist()],
             }
             for method, matrix in self.matrices.items()
         }
@@ -58,9 +56,7 @@ def check_splits(splits: int, classes: int) -> None:
         raise VosoError(f"--splits must be from 1 to the number of classes ({classes}), not {splits}")
 
 
-def run_study(
-    train: Labelled, test: Labelled, classes: int, splits: int, seed: int, zero_shot: Head | None
-) -> Study:
+def run_study(train: Labelled, test: Labelled, classes: int, splits: int, seed: int, zero_shot: Head | None) -> Study:
     """One split is an IID stream, which is measured after each fifth."""
     generator = torch.Generator().manual_seed(seed)
     groups = torch.arange(classes).tensor_split(splits)
@@ -68,7 +64,8 @@ def run_study(
     rows = [order[torch.isin(train.labels[order], group)] for group in groups]
     stream = [train.take(step) for step in (rows if splits > 1 else order.tensor_split(IID_CHECKPOINTS))]
 
-    matrices, overall = {}, {}
+    matrices: dict[str, np.ndarray] = {}
+    overall: dict[str, list[float]] = {}
     for method, heads in {
         "SLDA": _slda(stream, classes),
         "fine-tuning": _fine_tuning(stream, classes, generator),
@@ -83,9 +80,7 @@ def run_study(
 
     references = {"linear probe": _linear_probe(train, test)}
     if zero_shot:
-        references["zero-shot"] = (
-            (zero_shot(test.features).argmax(dim=1) == test.labels).double().mean().item()
-        )
+        references["zero-shot"] = (zero_shot(test.features).argmax(dim=1) == test.labels).double().mean().item()
     return Study([group.tolist() for group in groups], matrices, overall, references)
 
 
@@ -97,14 +92,13 @@ def _slda(stream: list[Labelled], classes: int) -> Iterator[Head]:
 
 
 def _fine_tuning(stream: list[Labelled], classes: int, generator: torch.Generator) -> Iterator[Head]:
-    """A linear head, trained to convergence on each step's images in turn."""
+    """A linear head, trained on each step's images in turn."""
     dim = stream[0].features.shape[1]
     head = Head(torch.zeros(classes, dim, requires_grad=True), torch.zeros(classes, requires_grad=True))
     length = stream[0].features.norm(dim=1).mean()  # So that one learning rate suits any encoder.
     for step in stream:
-        optimizer = torch.optim.Adam(
-            [{"params": head.weight, "lr": 0.1 / float(length)}, {"params": head.bias}]
-        )
+        optimizer = torch.optim.Adam([head.weight], lr=0.1 / float(length))
+        optimizer.add_param_group({"params": head.bias, "lr": 1e-3})
         for _ in range(FINE_TUNING_EPOCHS):
             for rows in torch.randperm(len(step.labels), generator=generator).split(32):
                 optimizer.zero_grad()
@@ -124,7 +118,5 @@ def _linear_probe(train: Labelled, test: Labelled) -> float:
     def fitted(strength: float, rows: Any) -> Any:
         return LogisticRegression(C=strength, max_iter=1000).fit(features[rows], labels[rows])
 
-    best = max(
-        (1, 10, 100, 1000), key=lambda strength: fitted(strength, ~held).score(features[held], labels[held])
-    )
+    best = max((1, 10, 100, 1000), key=lambda strength: fitted(strength, ~held).score(features[held], labels[held]))
     return float(fitted(best, slice(None)).score((test.features / length).numpy(), test.labels.numpy()))

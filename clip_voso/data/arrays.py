@@ -38,10 +38,7 @@ def open_svhn(path: Path) -> Source:
 
     try:
         arrays = loadmat(path, variable_names=["X", "y"])
-        images, labels = (
-            arrays["X"].transpose(3, 0, 1, 2),
-            arrays["y"].ravel() % 10,
-        )  # SVHN labels zero as 10.
+        images, labels = (arrays["X"].transpose(3, 0, 1, 2), arrays["y"].ravel() % 10)  # SVHN labels zero as 10.
     except Exception as error:  # SciPy has several errors for a file of another kind.
         raise VosoError(f"{path} is not one of SVHN's cropped-digit files: {error}") from error
     return _source(path, images, labels, range(len(images)), {digit: str(digit) for digit in range(10)})
@@ -54,9 +51,7 @@ def _load_npy(path: Path) -> np.ndarray:
         raise VosoError(f"{path} is damaged or is not a plain array: {error}") from error
 
 
-def _source(
-    path: Path, images: np.ndarray, labels: np.ndarray | None, rows: range, names: dict[int, str]
-) -> Source:
+def _source(path: Path, images: np.ndarray, labels: np.ndarray | None, rows: range, names: dict[int, str]) -> Source:
     header = f"P6 {images.shape[2]} {images.shape[1]} 255\n".encode()  # As PPM, they take the common decoder.
 
     def read(run: range) -> Iterator[Sample]:

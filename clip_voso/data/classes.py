@@ -12,18 +12,7 @@ from clip_voso.data.samples import Label, Source
 from clip_voso.data.tables import SEPARATORS, read_rows, read_text
 from clip_voso.errors import VosoError
 
-HEADER_WORDS = {
-    "folder",
-    "id",
-    "wnid",
-    "synset",
-    "label",
-    "class",
-    "name",
-    "class name",
-    "index",
-    "directory",
-}
+HEADER_WORDS = {"folder", "id", "wnid", "synset", "label", "class", "name", "class name", "index", "directory"}
 
 
 @dataclass(frozen=True)
@@ -62,9 +51,7 @@ class ClassList:
         if None in present:
             raise unlabelled(source)
         if all(isinstance(label, str) for label in present):
-            spellings = {
-                canonical(str(label)): str(label) for label in sorted(present, key=str, reverse=True)
-            }
+            spellings = {canonical(str(label)): str(label) for label in sorted(present, key=str, reverse=True)}
             return cls.of(sorted(spellings.values()), numbered=False)
         if not source.label_names:
             raise VosoError(f"{source.name} has integer labels but no class names; pass --classes")
@@ -89,9 +76,7 @@ class ClassList:
         """These classes, with their numbers, and then the `new` ones."""
         first = max(self.numbers, default=-1) + 1
         numbers = range(first, first + len(new)) if self.ids else new.numbers
-        return ClassList(
-            self.ids + new.ids, self.names + new.names, (*self.numbers, *numbers), numbered=False
-        )
+        return ClassList(self.ids + new.ids, self.names + new.names, (*self.numbers, *numbers), numbered=False)
 
     def find(self, label: str) -> int | None:
         """The position of the class that a folder name, class name or WordNet id means."""
@@ -145,9 +130,7 @@ class ClassList:
 
 
 def unlabelled(source: Source) -> VosoError:
-    return VosoError(
-        f"{source.name} has unlabelled images; give each class a sub-folder, or use a labelled list"
-    )
+    return VosoError(f"{source.name} has unlabelled images; give each class a sub-folder, or use a labelled list")
 
 
 def canonical(label: str) -> str:
@@ -159,9 +142,7 @@ def imagenet() -> ClassList:
     from open_clip import IMAGENET_CLASSNAMES
     from timm.data import ImageNetInfo
 
-    return ClassList(
-        tuple(ImageNetInfo("imagenet-1k").label_names()), IMAGENET_CLASSNAMES, tuple(range(1000))
-    )
+    return ClassList(tuple(ImageNetInfo("imagenet-1k").label_names()), IMAGENET_CLASSNAMES, tuple(range(1000)))
 
 
 def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:

@@ -58,9 +58,7 @@ def open_hub_dataset(spec: str) -> Source:
         except Exception as error:
             raise VosoError(f"cannot read shard {shard} of {spec}: {error}") from error
 
-    return Source(
-        spec, [Part(partial(read, shard)) for shard in range(stream.num_shards)], names, remote=True
-    )
+    return Source(spec, [Part(partial(read, shard)) for shard in range(stream.num_shards)], names, remote=True)
 
 
 def _columns(name: str, features: Mapping[str, Any]) -> tuple[str, str | None, dict[int, str]]:

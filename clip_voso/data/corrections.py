@@ -23,9 +23,7 @@ def open_labelled(spec: str, classes: ClassList) -> Source:
     if not set(SCORE_COLUMNS) <= set(header):
         return open_source(spec, "train")
     if not len(classes):
-        raise VosoError(
-            f"{path} holds a detector's guesses; pass that --detector, so that corrections can be told"
-        )
+        raise VosoError(f"{path} holds a detector's guesses; pass that --detector, so that corrections can be told")
 
     guesses = {number: canonical(name) for number, name in zip(classes.numbers, classes.names, strict=True)}
     entries = []
@@ -33,9 +31,7 @@ def open_labelled(spec: str, classes: ClassList) -> Source:
         key, index, name, _ = (row[header.index(column)] for column in SCORE_COLUMNS)
         number = index.partition(".")[0]
         if index and not (number.isdecimal() and int(number) in guesses):
-            raise VosoError(
-                f"{path}, line {line}: the detector has no class_index {index}; leave it or clear it"
-            )
+            raise VosoError(f"{path}, line {line}: the detector has no class_index {index}; leave it or clear it")
         if name and (not index or canonical(name) != guesses[int(number)]):
             entries.append((line, key, name))
     if not entries:

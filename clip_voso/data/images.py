@@ -70,9 +70,7 @@ class Preprocess:
             return self._tensor(self._resize(image, width, height))
         if self.resize_mode == "longest":
             ratio = max(image.height / height, image.width / width)
-            fitted = self._resize(
-                image, max(round(image.width / ratio), 1), max(round(image.height / ratio), 1)
-            )
+            fitted = self._resize(image, max(round(image.width / ratio), 1), max(round(image.height / ratio), 1))
             left, top = -((width - fitted.width) // 2), -((height - fitted.height) // 2)
             return self._tensor(fitted.crop((left, top, left + width, top + height)))
         longest = MAX_ASPECT * min(image.size)
@@ -91,10 +89,7 @@ class Preprocess:
             aspect = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
             width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if 0 < width <= image.width and 0 < height <= image.height:
-                left, top = (
-                    int(rng.integers(image.width - width + 1)),
-                    int(rng.integers(image.height - height + 1)),
-                )
+                left, top = (int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1)))
                 crop = image.crop((left, top, left + width, top + height))
                 pixels = self._tensor(self._resize(crop, self.size[1], self.size[0]))
                 break
@@ -104,9 +99,7 @@ class Preprocess:
 
     def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
         bilinear = self.interpolation == "bilinear"
-        return image.resize(
-            (width, height), Image.Resampling.BILINEAR if bilinear else Image.Resampling.BICUBIC
-        )
+        return image.resize((width, height), Image.Resampling.BILINEAR if bilinear else Image.Resampling.BICUBIC)
 
     @staticmethod
     def _tensor(image: Image.Image) -> Tensor:

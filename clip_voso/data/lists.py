@@ -33,8 +33,7 @@ def open_list(path: Path, root: Path | None = None) -> Source:
     if not header:
         return source_of(path, [(line, row[0], row[1] if row[1:] else "") for line, row in rows], root)
     files, labels = (
-        next((header.index(name) for name in names if name in header), None)
-        for names in (PATH_COLUMNS, LABEL_COLUMNS)
+        next((header.index(name) for name in names if name in header), None) for names in (PATH_COLUMNS, LABEL_COLUMNS)
     )
     assert files is not None
     if labels is None and len(others := [i for i, name in enumerate(header) if name and i != files]) == 1:
@@ -55,9 +54,7 @@ def read_table(path: Path, text: str) -> tuple[list[str], list[tuple[int, list[s
             body = [(line, row) for line, row in rows[position + 1 :] if row != rows[position][1]]
             for line, row in body:
                 if any(row[len(header) :]):
-                    raise VosoError(
-                        f"{path}, line {line}: more cells than the header; quote any {separator!r}"
-                    )
+                    raise VosoError(f"{path}, line {line}: more cells than the header; quote any {separator!r}")
             return header, [(line, row + [""] * (len(header) - len(row))) for line, row in body]
     body = rows[first_image or 0 :]
     if first_image is None or not has_image_suffix(body[0][1][0]) or any(body[0][1][2:]):
@@ -65,9 +62,7 @@ def read_table(path: Path, text: str) -> tuple[list[str], list[tuple[int, list[s
     return [], body
 
 
-def source_of(
-    path: Path, entries: Sequence[Entry], root: Path | None, numbers_are_names: bool = False
-) -> Source:
+def source_of(path: Path, entries: Sequence[Entry], root: Path | None, numbers_are_names: bool = False) -> Source:
     entries = [(line, name.replace("\\", "/"), label) for line, name, label in entries]
     for line, name, _ in entries:
         if not name:
@@ -75,9 +70,7 @@ def source_of(
     if not entries:
         return Source(str(path), [])
     root = _find_root(path, [name for _, name, _ in entries[:: max(1, len(entries) // 20)]], root)
-    numeric = not numbers_are_names and all(
-        re.fullmatch(r"(-?\d+(\.0+)?)?", label) for _, _, label in entries
-    )
+    numeric = not numbers_are_names and all(re.fullmatch(r"(-?\d+(\.0+)?)?", label) for _, _, label in entries)
     samples: dict[str, Sample] = {}
     for line, name, text in entries:
         label: Label = text or None

@@ -61,9 +61,7 @@ class Download(io.RawIOBase):
                 buffer[: len(data)] = data
                 self._position += len(data)
                 return len(data)
-        raise VosoError(
-            f"{self.name}: the download failed {ATTEMPTS} times at byte {self._position} ({cause})"
-        )
+        raise VosoError(f"{self.name}: the download failed {ATTEMPTS} times at byte {self._position} ({cause})")
 
     def close(self) -> None:
         self._disconnect()
@@ -73,9 +71,7 @@ class Download(io.RawIOBase):
         headers = {**self._headers, "Accept-Encoding": "identity"}
         if self._position:
             headers["Range"] = f"bytes={self._position}-"
-        self._response = response = requests.get(
-            self._url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS
-        )
+        self._response = response = requests.get(self._url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
         if response.status_code in PASSING_STATUSES:
             raise requests.HTTPError(f"HTTP {response.status_code}")
         if not response.ok:

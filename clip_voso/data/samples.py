@@ -44,7 +44,7 @@ class Part(NamedTuple):
     """A shard, a row group or a run of files. One process reads each."""
 
     samples: Callable[[], Iterator[Sample]]
-    count: int | None = None
+    images: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Source:
 
 
 def count_of(parts: list[Part]) -> int | None:
-    counts = [part.count for part in parts if part.count is not None]
+    counts = [part.images for part in parts if part.images is not None]
     return sum(counts) if len(counts) == len(parts) else None
 
 

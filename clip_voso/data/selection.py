@@ -49,12 +49,8 @@ class ImageTable:
         return self.table["lot"].to_numpy()
 
     def sample(self, row: int) -> Sample:
-        key, path, offset, size = (
-            self.table[name][row].as_py() for name in ("key", "path", "offset", "size")
-        )
-        return Sample(
-            key, int(self.labels[row]), FileSlice(path.decode(errors="surrogateescape"), offset, size)
-        )
+        key, path, offset, size = (self.table[name][row].as_py() for name in ("key", "path", "offset", "size"))
+        return Sample(key, int(self.labels[row]), FileSlice(path.decode(errors="surrogateescape"), offset, size))
 
     def take(self, rows: np.ndarray) -> "ImageTable":
         return ImageTable(self.table.take(rows), self.labels[rows], self.digests[rows])
@@ -94,9 +90,7 @@ def select_images(
     with progress("listing images", len(parts)) as advance:
         for number, part in parts:
             name = fingerprint(source.name, number, seed, shots, hold_out, runtime.world_size)
-            tables.append(
-                _list_part(part, shortlist, seed, scratch / name if source.remote else None, scratch)
-            )
+            tables.append(_list_part(part, shortlist, seed, scratch / name if source.remote else None, scratch))
             advance(1)
     table = pa.concat_tables(runtime.gather_shares(tables)).sort_by("lot").combine_chunks()
 
@@ -186,9 +180,7 @@ def _list_part(part: Part, shortlist: _Shortlist, seed: int, memo: Path | None, 
                 flush()
     if pending:
         flush()
-    table = (
-        pa.table(list(map(list, zip(*rows, strict=True))), schema=SCHEMA) if rows else SCHEMA.empty_table()
-    )
+    table = pa.table(list(map(list, zip(*rows, strict=True))), schema=SCHEMA) if rows else SCHEMA.empty_table()
     if memo:
         with atomic(memo) as file:
             pq.write_table(table, file)
@@ -224,9 +216,7 @@ def _check(images: ImageTable, rows: np.ndarray, source_name: str, runtime: Runt
     own = rows[runtime.rank :: runtime.world_size]
     found = [np.empty(0, dtype=np.int64)]
     with progress("checking images", len(own)) as advance:
-        for run in prefetch(
-            lambda run: np.fromiter(digests(run), np.int64), batched(own, 64), runtime.decoders
-        ):
+        for run in prefetch(lambda run: np.fromiter(digests(run), np.int64), batched(own, 64), runtime.decoders):
             found.append(run)
             advance(len(run))
     result = np.empty(len(rows), dtype=np.int64)

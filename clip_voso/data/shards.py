@@ -17,14 +17,7 @@ from clip_voso.data.folders import IMAGE_SUFFIXES
 from clip_voso.data.images import UnreadableImage, decode
 from clip_voso.data.samples import FileSlice, Label, Sample, Source, count_of, lot
 from clip_voso.data.stream import prefetch, report_unreadable
-from clip_voso.data.tars import (
-    KEY_FIELD,
-    MANIFEST,
-    MANIFEST_FORMAT,
-    MANIFEST_VERSION,
-    SHARD_PREFIX,
-    read_manifest,
-)
+from clip_voso.data.tars import KEY_FIELD, MANIFEST, MANIFEST_FORMAT, MANIFEST_VERSION, SHARD_PREFIX, read_manifest
 from clip_voso.errors import VosoError
 from clip_voso.files import atomic, write_text
 
@@ -96,9 +89,7 @@ def _on_disk(source: Source, spill: Path) -> Iterator[Sample]:
     with spill.open("wb") as file, progress("listing images", count_of(source.parts)) as advance:
         for sample in source.samples():
             if isinstance(sample.content, bytes):
-                sample = sample._replace(
-                    content=FileSlice(str(spill), file.tell(), file.write(sample.content))
-                )
+                sample = sample._replace(content=FileSlice(str(spill), file.tell(), file.write(sample.content)))
             yield sample
             advance(1)
 

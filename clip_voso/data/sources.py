@@ -49,9 +49,7 @@ def _open(spec: str, default_split: str) -> Source:
     file, separator, option = spec.partition("::")
     if separator and Path(file).is_file():
         return (
-            open_npy(Path(file), option)
-            if file.endswith(".npy")
-            else open_list(Path(file), Path(option).expanduser())
+            open_npy(Path(file), option) if file.endswith(".npy") else open_list(Path(file), Path(option).expanduser())
         )
 
     path = Path(spec).expanduser()
@@ -62,9 +60,7 @@ def _open(spec: str, default_split: str) -> Source:
         tables = sorted(path.glob("*.parquet"))
         if tables and not source.parts:
             if len({table.stem.split("-")[0] for table in tables} & {"train", "validation", "test"}) > 1:
-                raise VosoError(
-                    f"{path} holds several splits; pick one with a pattern, as in 'train-*.parquet'"
-                )
+                raise VosoError(f"{path} holds several splits; pick one with a pattern, as in 'train-*.parquet'")
             return open_parquet(spec, tables)
         return source
     if path.is_file():
@@ -85,9 +81,7 @@ def _open_files(spec: str, files: list[Path]) -> Source:
         return open_parquet(spec, files)
     if all(is_image(str(file)) for file in files):
         keys = [files[0].name] if len(files) == 1 else [file.as_posix() for file in files]
-        samples = [
-            Sample(key, None, FileSlice(str(file.absolute()))) for key, file in zip(keys, files, strict=True)
-        ]
+        samples = [Sample(key, None, FileSlice(str(file.absolute()))) for key, file in zip(keys, files, strict=True)]
         return Source.of(spec, samples)
     if len(files) == 1 and (reader := SINGLE_FILE_READERS.get(files[0].suffix.lower())):
         return reader(files[0])

@@ -74,9 +74,7 @@ def open_shards(name: str, locations: list[str]) -> Source:
         count = described[folder].counts.get(file)
         prefix = f"{folders.index(folder)}/" if len(folders) > 1 else ""
         parts.append(Part(partial(read_shard, location, count, prefix), count))
-    return Source(
-        shown(name), parts, first.label_names, first.prompt_names, first.labels, is_url(locations[0])
-    )
+    return Source(shown(name), parts, first.label_names, first.prompt_names, first.labels, is_url(locations[0]))
 
 
 def read_shard(location: str, expected: int | None, prefix: str = "") -> Iterator[Sample]:
@@ -176,19 +174,13 @@ def read_manifest(folder: str) -> dict[str, Any]:
         return {}
     where = f"{shown(folder)}/{MANIFEST}"
     check_version(where, manifest.get("version", 0), MANIFEST_VERSION)
-    if not {"version", "classes", "shards"} <= manifest.keys() or any(
-        "/" in name for name in manifest["shards"]
-    ):
+    if not {"version", "classes", "shards"} <= manifest.keys() or any("/" in name for name in manifest["shards"]):
         raise VosoError(f"{where} is damaged")
     return manifest
 
 
 def _timm_splits(folder: str) -> list[dict[str, Any]]:
-    return [
-        split
-        for split in _json_sidecar(folder, "_info.json").get("splits", {}).values()
-        if "filenames" in split
-    ]
+    return [split for split in _json_sidecar(folder, "_info.json").get("splits", {}).values() if "filenames" in split]
 
 
 class _Description(NamedTuple):

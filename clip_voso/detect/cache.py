@@ -12,20 +12,14 @@ from clip_voso.files import load_tensors, save_tensors
 CACHE_VERSION = 1
 
 
-def encode_cached(
-    encoder: Encoder, pixels: Tensor, images: Tensor, patches: bool, cache: Path | None
-) -> Encoded:
+def encode_cached(encoder: Encoder, pixels: Tensor, images: Tensor, patches: bool, cache: Path | None) -> Encoded:
     """Encode `images`, the normalised form of `pixels`, unless the cache has them."""
     if cache is None:
         return encoder(images, patches)
     names = [hashlib.sha256(image.contiguous().numpy().data).hexdigest() for image in pixels.cpu()]
     paths = [cache / encoder.fingerprint / name[:2] / f"{name}.safetensors" for name in names]
-    entries = [
-        load_tensors(path, "feature cache", CACHE_VERSION)[0] if path.exists() else {} for path in paths
-    ]
-    if missing := [
-        i for i, entry in enumerate(entries) if ("patches" if patches else "features") not in entry
-    ]:
+    entries = [load_tensors(path, "feature cache", CACHE_VERSION)[0] if path.exists() else {} for path in paths]
+    if missing := [i for i, entry in enumerate(entries) if ("patches" if patches else "features") not in entry]:
         encoded = encoder(images[missing], patches)
         for row, index in enumerate(missing):
             entries[index] = {"features": encoded.features[row].cpu()}

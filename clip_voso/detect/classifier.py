@@ -26,9 +26,7 @@ class ClassifierEncoder(Encoder):
         self.has_patches = feature_map is not None
         self._weights = tensor_fingerprint(model.state_dict())
         self.to(runtime.device)
-        probe = torch.randn(2, 3, *preprocess.size, generator=torch.Generator().manual_seed(0)).to(
-            runtime.device
-        )
+        probe = torch.randn(2, 3, *preprocess.size, generator=torch.Generator().manual_seed(0)).to(runtime.device)
         with torch.no_grad():
             if not torch.allclose(self.head(self(probe).features), model(probe), atol=1e-3, rtol=1e-2):
                 raise VosoError("the model's output must be the logits of its last nn.Linear layer")
@@ -45,9 +43,7 @@ class ClassifierEncoder(Encoder):
         seen: dict[str, Tensor] = {}
         with (
             self.last.register_forward_pre_hook(lambda _, inputs: seen.update(features=inputs[0])),
-            (self.feature_map or self.last).register_forward_hook(
-                lambda _, __, output: seen.update(map=output)
-            ),
+            (self.feature_map or self.last).register_forward_hook(lambda _, __, output: seen.update(map=output)),
         ):
             self.model(images)
         return Encoded(seen["features"].float(), seen["map"].flatten(2).mT.float() if patches else None)

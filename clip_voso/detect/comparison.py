@@ -83,8 +83,7 @@ class Comparison:
                     "test_images_used_by_run": row.used_by_run,
                     "id": described(row.id_metrics, first.id_metrics),
                     "ood": {
-                        name: described(metrics, first.ood_metrics[name])
-                        for name, metrics in row.ood_metrics.items()
+                        name: described(metrics, first.ood_metrics[name]) for name, metrics in row.ood_metrics.items()
                     },
                 }
                 for row in self.rows
@@ -93,34 +92,21 @@ class Comparison:
 
 
 def compare(
-    entrants: Sequence[Entrant],
-    id_results: list[SetResult],
-    ood_results: Mapping[str, list[SetResult]],
-    resamples: int,
+    entrants: Sequence[Entrant], id_results: list[SetResult], ood_results: Mapping[str, list[SetResult]], resamples: int
 ) -> Comparison:
     rows = []
     for members in _seed_groups(entrants):
         names = [entrants[i].name for i in members]
         name = _group_name(names)
-        ids, oods = (
-            [id_results[i] for i in members],
-            {key: [r[i] for i in members] for key, r in ood_results.items()},
-        )
+        ids, oods = ([id_results[i] for i in members], {key: [r[i] for i in members] for key, r in ood_results.items()})
         detectors = [entrants[i].detector for i in members]
-        digests = np.concatenate(
-            [result.columns["digest"] for result in (ids[0], *(r[0] for r in oods.values()))]
-        )
+        digests = np.concatenate([result.columns["digest"] for result in (ids[0], *(r[0] for r in oods.values()))])
         used = int(
-            np.any(
-                [detector.has_seen(digests, "trained", "calibrated") for detector in detectors], axis=0
-            ).sum()
+            np.any([detector.has_seen(digests, "trained", "calibrated") for detector in detectors], axis=0).sum()
         )
         classification = _classification(ids, resamples)
         for score in entrants[members[0]].scores:
-            by_set = {
-                key: _detection(score, ids, oods[key], resamples, stream)
-                for stream, key in enumerate(oods, 1)
-            }
+            by_set = {key: _detection(score, ids, oods[key], resamples, stream) for stream, key in enumerate(oods, 1)}
             id_metrics = dict(classification)
             thresholds = [d.threshold.value for d in detectors if d.threshold and d.score == score]
             if len(thresholds) == len(detectors):
@@ -140,15 +126,8 @@ def _seed_groups(entrants: Sequence[Entrant]) -> list[list[int]]:
     alike = defaultdict(list)
     for number, (_, detector, scores) in enumerate(entrants):
         recipe = detector.origin.get("recipe", {})
-        rest = (
-            detector.origin.get("source"),
-            detector.origin.get("images"),
-            sorted(detector.state),
-            list(scores),
-        )
-        alike[fingerprint({**recipe, "seed": None}, detector.classes.ids, rest)].append(
-            (number, recipe.get("seed"))
-        )
+        rest = (detector.origin.get("source"), detector.origin.get("images"), sorted(detector.state), list(scores))
+        alike[fingerprint({**recipe, "seed": None}, detector.classes.ids, rest)].append((number, recipe.get("seed")))
     groups = []
     for members in alike.values():
         numbers, seeds = map(list, zip(*members, strict=True))
@@ -168,8 +147,7 @@ def _classification(results: list[SetResult], resamples: int) -> dict[str, Estim
     correct = np.array([(r.columns["prediction"] == r.columns["label"])[labelled] for r in results])
     resampled = [correct.mean(axis=0) @ w / len(w) for w in resample_weights(correct.shape[1], resamples, 0)]
     errors = [
-        calibration_error(r.columns["confidence"][labelled], hits)
-        for r, hits in zip(results, correct, strict=True)
+        calibration_error(r.columns["confidence"][labelled], hits) for r, hits in zip(results, correct, strict=True)
     ]
     return {
         "accuracy": Estimate(correct.mean(axis=1), np.array(resampled)),
@@ -180,9 +158,7 @@ def _classification(results: list[SetResult], resamples: int) -> dict[str, Estim
 def _detection(
     score: str, ids: list[SetResult], oods: list[SetResult], resamples: int, stream: int
 ) -> dict[str, Estimate]:
-    rankings = [
-        Ranking(known.scores[score], unknown.scores[score]) for known, unknown in zip(ids, oods, strict=True)
-    ]
+    rankings = [Ranking(known.scores[score], unknown.scores[score]) for known, unknown in zip(ids, oods, strict=True)]
     whole = [ranking.metrics() for ranking in rankings]
     weights = zip(
         resample_weights(len(ids[0].scores[score]), resamples, 0),
@@ -200,6 +176,4 @@ def _detection(
 
 
 def _mean(estimates: list[Estimate]) -> Estimate:
-    return Estimate(
-        np.mean([e.per_seed for e in estimates], axis=0), np.mean([e.resampled for e in estimates], axis=0)
-    )
+    return Estimate(np.mean([e.per_seed for e in estimates], axis=0), np.mean([e.resampled for e in estimates], axis=0))

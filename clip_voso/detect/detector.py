@@ -76,21 +76,15 @@ class Detector:
         }
 
     def __repr__(self) -> str:
-        return (
-            f"Detector({len(self.classes)} classes, score {self.score}, {self.threshold or 'no threshold'})"
-        )
+        return f"Detector({len(self.classes)} classes, score {self.score}, {self.threshold or 'no threshold'})"
 
     def with_score(self, score: str | Score) -> Self:
-        """This detector under a built-in score, a `module:function` or a function. Another score drops the threshold."""
+        """Under a built-in score, a `module:function` or a function. Another score drops the threshold."""
         function = find("score", score, SCORES) if isinstance(score, str) else score
         name = score if isinstance(score, str) else f"{score.__module__}:{score.__name__}"
         changed = replace(self, score=name, trusted_score=function)
         changed.require(name, function)
-        return (
-            changed
-            if name == self.score
-            else changed.without_threshold(f"it was set for the score {self.score}")
-        )
+        return changed if name == self.score else changed.without_threshold(f"it was set for the score {self.score}")
 
     def without_threshold(self, reason: str) -> Self:
         if self.threshold:
@@ -160,9 +154,7 @@ class Detector:
         """A prediction for each path, file's bytes, PIL image or uint8 [height, width, 3] array."""
         preprocess, predictions = self.encoder.preprocess, []
         for batch in batched(several(images), self.encoder.runtime.batch_size(preprocess.size)):
-            predictions += self.predict_pixels(
-                torch.stack([preprocess.pixels(to_image(image)) for image in batch])
-            )
+            predictions += self.predict_pixels(torch.stack([preprocess.pixels(to_image(image)) for image in batch]))
         return predictions
 
     def save(self, path: str | Path, only: Sequence[str] | None = None) -> None:
@@ -203,6 +195,4 @@ def to_image(image: ImageLike) -> Image.Image:
     try:
         return decode(image if isinstance(image, bytes) else Sample("", None, FileSlice(str(image))).read())
     except UnreadableImage as error:
-        raise UnreadableImage(
-            f"cannot read {'an image' if isinstance(image, bytes) else image}: {error}"
-        ) from error
+        raise UnreadableImage(f"cannot read {'an image' if isinstance(image, bytes) else image}: {error}") from error

@@ -34,9 +34,7 @@ class Encoder(nn.Module, ABC):
     def describe(self) -> dict[str, Any]:
         """What a detector file needs to rebuild this encoder: its `kind`, a hash of its `weights`, and more."""
 
-    def with_saliency(
-        self, images: Tensor, directions: Tensor, patches: bool = False
-    ) -> tuple[Encoded, Tensor]:
+    def with_saliency(self, images: Tensor, directions: Tensor, patches: bool = False) -> tuple[Encoded, Tensor]:
         """Also a map in [0, 1] of each image's evidence for its direction in feature space."""
         raise VosoError("this detector's model gives no saliency")
 

@@ -45,9 +45,7 @@ class SetResult:
 
 
 @torch.no_grad()
-def run_set(
-    entrants: Sequence[Entrant], source: Source, is_id: bool, cache: Path | None = None
-) -> list[SetResult]:
+def run_set(entrants: Sequence[Entrant], source: Source, is_id: bool, cache: Path | None = None) -> list[SetResult]:
     collectors = [_Collector(entrant, source, is_id) for entrant in entrants]
     by_encoder = defaultdict(list)
     for collector in collectors:
@@ -55,9 +53,7 @@ def run_set(
     for group in by_encoder.values():
         first = group[0].entrant.detector
         scores = [score for collector in group for score in collector.entrant.scores.values()]
-        for items, pixels in decoded_batches(
-            source, first.encoder.preprocess, first.encoder.runtime, source.name
-        ):
+        for items, pixels in decoded_batches(source, first.encoder.preprocess, first.encoder.runtime, source.name):
             seen = first.observe(pixels, scores, cache) if len(pixels) else None
             for collector in group:
                 collector.unreadable += [item.key for item in items if item.pixels is None]
@@ -86,16 +82,12 @@ class _Collector:
             "prediction": outputs.classes.copy(),
             "confidence": outputs.confidence.copy(),
         }
-        self.batches.append(
-            SetResult(columns, {name: s.copy() for name, s in outputs.scores.items()}, {}, [])
-        )
+        self.batches.append(SetResult(columns, {name: s.copy() for name, s in outputs.scores.items()}, {}, []))
         for kind, badness, item, caption in self._candidates(items, labels, outputs):
             kept = self.mistakes[kind]
             if len(kept) < MISTAKES_KEPT or badness > kept[-1].badness:
                 assert item.pixels is not None
-                thumbnail = Image.fromarray(item.pixels.permute(1, 2, 0).numpy()).resize(
-                    (THUMBNAIL_SIDE,) * 2
-                )
+                thumbnail = Image.fromarray(item.pixels.permute(1, 2, 0).numpy()).resize((THUMBNAIL_SIDE,) * 2)
                 self.mistakes[kind] = _worst([*kept, Mistake(float(badness), item.key, caption, thumbnail)])
 
     def _candidates(
@@ -106,12 +98,7 @@ class _Collector:
             caption = f"{names[guess]}, score {score:.4g}"
             yield ("rejected", -score, item, caption) if self.is_id else ("accepted", score, item, caption)
             if label not in (-1, guess):
-                yield (
-                    "misclassified",
-                    confidence,
-                    item,
-                    f"{names[label]} taken for {names[guess]} ({confidence:.0%})",
-                )
+                yield ("misclassified", confidence, item, f"{names[label]} taken for {names[guess]} ({confidence:.0%})")
 
     def combined(self) -> SetResult:
         own = self.batches, dict(self.mistakes), self.unreadable
@@ -122,15 +109,9 @@ class _Collector:
         order = np.concatenate([batch.columns["part"] for batch in batches]).argsort(kind="stable")
         kinds = sorted({kind for share in shares for kind in share[1]})
         return SetResult(
-            columns={
-                name: np.concatenate([b.columns[name] for b in batches])[order] for name in batches[0].columns
-            },
-            scores={
-                name: np.concatenate([b.scores[name] for b in batches])[order] for name in batches[0].scores
-            },
-            mistakes={
-                kind: _worst([m for share in shares for m in share[1].get(kind, [])]) for kind in kinds
-            },
+            columns={name: np.concatenate([b.columns[name] for b in batches])[order] for name in batches[0].columns},
+            scores={name: np.concatenate([b.scores[name] for b in batches])[order] for name in batches[0].scores},
+            mistakes={kind: _worst([m for share in shares for m in share[1].get(kind, [])]) for kind in kinds},
             unreadable=sorted(key for share in shares for key in share[2]),
         )
 

@@ -71,9 +71,7 @@ def fit_state(detector: Detector, source: Source, activations: bool) -> dict[str
     digests = [detector.state.get("trained_on", torch.empty(0, dtype=torch.int64))]
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
-        for features, labels, seen in labelled_features(
-            detector.encoder, source, detector.classes.matcher(source)
-        ):
+        for features, labels, seen in labelled_features(detector.encoder, source, detector.classes.matcher(source)):
             digests.append(seen)
             yield features, labels
 
@@ -92,9 +90,7 @@ def calibrate(detector: D, source: Source, accept: float, cache: Path | None = N
         unreadable += len(items) - len(pixels)
     all_scores = np.concatenate(runtime.gather(np.array(scores, dtype=np.float64)))
     # A copy of an image is no second opinion.
-    unique, first = np.unique(
-        np.concatenate(runtime.gather(np.array(digests, dtype=np.int64))), return_index=True
-    )
+    unique, first = np.unique(np.concatenate(runtime.gather(np.array(digests, dtype=np.int64))), return_index=True)
     fresh = ~detector.has_seen(unique, "trained")
     if unreadable := sum(runtime.gather(unreadable)):
         warn(f"{unreadable} unreadable images of {source.name} are left out")

@@ -23,9 +23,7 @@ class Ranking:
             np.bincount(self._ood + 1, ood_weights, self._levels + 1).cumsum(),
         )
 
-    def metrics(
-        self, id_weights: np.ndarray | None = None, ood_weights: np.ndarray | None = None
-    ) -> dict[str, float]:
+    def metrics(self, id_weights: np.ndarray | None = None, ood_weights: np.ndarray | None = None) -> dict[str, float]:
         kept, leaked = self.accepted(id_weights, ood_weights)
         lost, caught = (kept[-1] - kept)[::-1], (leaked[-1] - leaked)[::-1]
         tpr, fpr = kept / kept[-1], leaked / leaked[-1]

@@ -91,11 +91,7 @@ def neglabel(evidence: Evidence) -> Tensor:
     state = evidence.state
     cosines = evidence.cosines("class_embeddings" if "context" in state else "nice_embeddings")
     known = (state["scale"] * cosines).logsumexp(dim=-1, keepdim=True)
-    return (
-        wide(known - group_logits(evidence.features, state["negatives"], state["scale"]))
-        .sigmoid()
-        .mean(dim=-1)
-    )
+    return wide(known - group_logits(evidence.features, state["negatives"], state["scale"])).sigmoid().mean(dim=-1)
 
 
 @needs("gradients")
@@ -133,9 +129,7 @@ def ash(evidence: Evidence) -> Tensor:
 def mahalanobis(evidence: Evidence) -> Tensor:
     """Minus the distance to the nearest class mean under a shared covariance (Lee et al. 2018)."""
     state = evidence.state
-    return -distances(
-        (evidence.features - state["centre"]) @ state["whitening"], state["whitened_means"]
-    ).amin(dim=1)
+    return -distances((evidence.features - state["centre"]) @ state["whitening"], state["whitened_means"]).amin(dim=1)
 
 
 @needs("neighbours")

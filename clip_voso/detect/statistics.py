@@ -20,9 +20,7 @@ class ClassStatistics:
 
     @classmethod
     def empty(cls, classes: int, dim: int) -> Self:
-        return cls(
-            *(torch.zeros(shape, dtype=torch.float64) for shape in ((classes,), (classes, dim), (dim, dim)))
-        )
+        return cls(*(torch.zeros(shape, dtype=torch.float64) for shape in ((classes,), (classes, dim), (dim, dim))))
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, classes: int) -> Self:
@@ -37,10 +35,7 @@ class ClassStatistics:
     def update(self, features: Tensor, labels: Tensor) -> None:
         features = features.cpu().double()
         present, inverse, counts = labels.cpu().unique(return_inverse=True, return_counts=True)
-        means = (
-            features.new_zeros(len(present), features.shape[1]).index_add_(0, inverse, features)
-            / counts[:, None]
-        )
+        means = features.new_zeros(len(present), features.shape[1]).index_add_(0, inverse, features) / counts[:, None]
         before, shift = self.counts[present], means - self.means[present]
         share = (counts / (before + counts))[:, None]
         deviations = torch.cat([features - means[inverse], shift * (before[:, None] * share).sqrt()])
@@ -73,18 +68,14 @@ class ClassStatistics:
         between = float((self.means[self.counts > 0] - self.centre).square().mean())
         within = self.scatter / max(self.degrees_of_freedom, 1)
         level = float(within.trace()) / dim
-        if (
-            level <= 1e-9 * between or level == 0
-        ):  # One image a class: their spread is the only scale there is.
+        if level <= 1e-9 * between or level == 0:  # One image a class: their spread is the only scale there is.
             return (between or 1.0) * identity
         return within.lerp(level * identity, self.shrinkage())
 
     def whitening(self) -> Tensor:
         """`W` such that Mahalanobis distances are plain ones between `features @ W`."""
         factor = torch.linalg.cholesky(self.covariance())
-        return torch.linalg.solve_triangular(
-            factor, torch.eye(len(factor), dtype=factor.dtype), upper=False
-        ).T
+        return torch.linalg.solve_triangular(factor, torch.eye(len(factor), dtype=factor.dtype), upper=False).T
 
     def head(self) -> Head:
         """The LDA classifier under equal priors. Centring changes no prediction, and keeps logits small."""

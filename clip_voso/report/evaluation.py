@@ -23,9 +23,7 @@ MISTAKE_TITLES = {
 
 def write_evaluation(comparison: Comparison, out: Path) -> None:
     legend = "FPR95 (lower is better) / AUROC (higher is better), in percent"
-    tables.print_table(
-        legend, tables.summary(comparison), (f"(!) {note}" for note in tables.notes(comparison))
-    )
+    tables.print_table(legend, tables.summary(comparison), (f"(!) {note}" for note in tables.notes(comparison)))
     tables.print_table("Other metrics, as means over the OOD sets", tables.details(comparison))
     texts = _html(comparison), tables.as_csv(comparison), tables.as_latex(comparison)
     for name, text in zip(OUTPUTS, (*texts, json.dumps(comparison.as_json(), indent=1)), strict=True):
@@ -42,11 +40,7 @@ def _html(comparison: Comparison) -> str:
         notes=tables.notes(comparison),
         details=tables.details(comparison),
         sections=[
-            (
-                row,
-                _data_url("png", plots.diagnostics(row)),
-                _mistakes(row) if row is first_rows[row.detector] else {},
-            )
+            (row, _data_url("png", plots.diagnostics(row)), _mistakes(row) if row is first_rows[row.detector] else {})
             for row in comparison.rows
         ],
     )

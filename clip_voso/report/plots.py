@@ -76,9 +76,7 @@ def preview_sheet(
         for column, axis in enumerate(axes):
             image = axis.imshow(views.get(name, views["clean"])[column].permute(1, 2, 0))
             if name == "saliency":
-                axis.imshow(
-                    saliency[column], cmap="magma", alpha=0.65, extent=image.get_extent(), vmin=0, vmax=1
-                )
+                axis.imshow(saliency[column], cmap="magma", alpha=0.65, extent=image.get_extent(), vmin=0, vmax=1)
             else:
                 lines = captions[name][column].splitlines()
                 axis.set_xlabel("\n".join(textwrap.shorten(line, 30, placeholder="…") for line in lines))
@@ -90,18 +88,14 @@ def preview_sheet(
 
 @styled
 def forgetting(
-    overall: Mapping[str, Sequence[float]],
-    matrices: Mapping[str, np.ndarray],
-    references: Mapping[str, float],
+    overall: Mapping[str, Sequence[float]], matrices: Mapping[str, np.ndarray], references: Mapping[str, float]
 ) -> bytes:
     figure = Figure((4 + 3.2 * len(matrices), 3.4), layout="constrained")
     curves, *tables = figure.subplots(1, 1 + len(matrices))
     for (method, matrix), axis in zip(matrices.items(), tables, strict=True):
         steps, splits = (range(1, size + 1) for size in matrix.shape)
         curves.plot(steps, 100 * np.array(overall[method]), marker="o", label=method, clip_on=False)
-        axis.imshow(
-            matrix, vmin=0, vmax=1, cmap="Blues", extent=(0.5, len(splits) + 0.5, len(steps) + 0.5, 0.5)
-        )
+        axis.imshow(matrix, vmin=0, vmax=1, cmap="Blues", extent=(0.5, len(splits) + 0.5, len(steps) + 0.5, 0.5))
         axis.set(title=method, xlabel="accuracy on split", ylabel="after step")
         axis.locator_params(integer=True, min_n_ticks=1)
         for (step, split), value in np.ndenumerate(matrix):

@@ -37,9 +37,7 @@ def shown_sets(comparison: Comparison) -> list[str]:
 def notes(comparison: Comparison) -> list[str]:
     """What a reader must know before trusting the figures."""
     used = {row.detector: row.used_by_run for row in comparison.rows if row.used_by_run}
-    unreadable = {
-        name: len(result.unreadable) for name, result in comparison.sets.items() if result.unreadable
-    }
+    unreadable = {name: len(result.unreadable) for name, result in comparison.sets.items() if result.unreadable}
     return [
         f"{name} was trained or calibrated on {count} of these test images, so its figures are optimistic."
         for name, count in used.items()
@@ -100,18 +98,14 @@ def as_csv(comparison: Comparison) -> str:
         for name, metrics in {"id": row.id_metrics, **row.ood_metrics}.items():
             for metric, estimate in metrics.items():
                 figures = [round(100 * figure, 3) for figure in (estimate.value, *(estimate.interval or ()))]
-                lines.append(
-                    [row.detector, row.score, row.seeds, row.used_by_run, name, metric, *figures, "", ""][:9]
-                )
+                lines.append([row.detector, row.score, row.seeds, row.used_by_run, name, metric, *figures, "", ""][:9])
     return csv_text(lines)
 
 
 def as_latex(comparison: Comparison) -> str:
     header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in summary(comparison))
     columns = "ll" + "r" * (1 + len(shown_sets(comparison)))
-    comments = [
-        f"% {' '.join(note.split())}" for note in ["FPR95 / AUROC. Needs booktabs.", *notes(comparison)]
-    ]
+    comments = [f"% {' '.join(note.split())}" for note in ["FPR95 / AUROC. Needs booktabs.", *notes(comparison)]]
     lines = [
         rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",
@@ -136,17 +130,8 @@ def print_study(results: Mapping[str, Any]) -> None:
 
     final = [["Method", "Streams", "Final accuracy", "Forgetting"]]
     for method, figures in results["methods"].items():
-        header = [
-            "Method",
-            "After step",
-            *(f"Split {number + 1}" for number in range(len(results["splits"]))),
-        ]
-        rows = [
-            [method, str(step), *map(cell, row)] for step, row in enumerate(figures["accuracy_matrix"], 1)
-        ]
+        header = ["Method", "After step", *(f"Split {number + 1}" for number in range(len(results["splits"])))]
+        rows = [[method, str(step), *map(cell, row)] for step, row in enumerate(figures["accuracy_matrix"], 1)]
         print_table("Accuracy on each split, in percent", [header, *rows])
         final.append([method, "yes", cell(figures["final_accuracy"]), cell(figures["forgetting"])])
-    print_table(
-        "At the end",
-        final + [[name, "no", cell(value), "-"] for name, value in results["references"].items()],
-    )
+    print_table("At the end", final + [[name, "no", cell(value), "-"] for name, value in results["references"].items()])

@@ -1,0 +1,44 @@
+"""Runs under `accelerate launch`: several commands in one start-up, and losses that misbehave."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch.distributed
+
+from clip_voso import runs
+from clip_voso.cli.main import main
+from clip_voso.clip.losses import voso
+from clip_voso.clip.views import ViewMaker
+
+calls = 0
+
+
+def die_at(variable):
+    """SIGKILL the last process at the call that an environment variable names."""
+    global calls
+    if variable in os.environ and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+        calls += 1
+        if calls == int(os.environ[variable]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def mortal(step):
+    die_at("DIE_AT_STEP")
+    return voso(step)
+
+
+def poisoned(step):
+    return voso(step) * float(os.environ.get("POISON", 1))
+
+
+if __name__ == "__main__":
+    runs.SECONDS_BETWEEN_CHECKPOINTS = 0
+    encode = ViewMaker._encode
+    ViewMaker._encode = lambda *args: die_at("DIE_AT_BATCH") or encode(*args)
+    for command in json.loads(Path(sys.argv[1]).read_text()):
+        main(command)
+    if torch.distributed.is_initialized():
+        print(f"world size {torch.distributed.get_world_size()}")
