@@ -65,6 +65,8 @@ class Runtime:
         if state.num_processes != expected:
             raise VosoError(f"{expected} processes were launched, but only {state.num_processes} connected")
         alone = cls.single(precision, "cpu" if state.device.type == "cpu" else state.device)
+        if alone.device.type == "cpu" and "ACCELERATE_MIXED_PRECISION" in os.environ and torch.get_num_threads() == 1:
+            torch.set_num_threads(alone.cores)  # `accelerate launch` allows each process a single thread.
         return cls(alone.device, alone.precision, state.process_index, state.num_processes, compile)
 
     @property
@@ -81,7 +83,8 @@ class Runtime:
         return max(1, min(8 * at_224, at_224 * 224 * 224 // (image_size[0] * image_size[1])))
 
     @property
-    def decoders(self) -> int:
+    def cores(self) -> int:
+        """This process's share of the machine's cores."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return max(1, min(32, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 

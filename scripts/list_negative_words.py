@@ -12,14 +12,19 @@ ANIMAL_AND_FOOD_FILES = "05", "13"
 WORDS = Path(__file__).parents[1] / "clip_voso" / "clip" / "words"
 
 
+def first_lemmas(lines: list[str], animals_and_food: bool) -> set[str]:
+    synsets = [line.split() for line in lines if not line.startswith(" ")]
+    lemmas = [synset[4] for synset in synsets if (synset[1] in ANIMAL_AND_FOOD_FILES) == animals_and_food]
+    # "(a)", "(p)" and "(ip)" mark where an adjective may stand. The tokenizer ignores case.
+    return {re.sub(r"\(\w+\)$", "", lemma).replace("_", " ").lower() for lemma in lemmas}
+
+
 def main(wordnet: Path) -> None:
-    for kind, name in {"nouns": "data.noun", "adjectives": "data.adj"}.items():
-        lines = (wordnet / name).read_text().splitlines()
-        synsets = [line.split() for line in lines if not line.startswith(" ")]
-        lemmas = [synset[4] for synset in synsets if synset[1] not in ANIMAL_AND_FOOD_FILES]
-        # "(a)", "(p)" and "(ip)" mark where an adjective may stand. The tokenizer ignores case.
-        words = sorted({re.sub(r"\(\w+\)$", "", lemma).replace("_", " ").lower() for lemma in lemmas})
-        (WORDS / f"{kind}.txt.gz").write_bytes(gzip.compress("\n".join(words).encode(), mtime=0))
+    lines, adjectives = ((wordnet / name).read_text().splitlines() for name in ("data.noun", "data.adj"))
+    lists = {"nouns": first_lemmas(lines, False), "adjectives": first_lemmas(adjectives, False)}
+    lists["animals-and-food"] = first_lemmas(lines, True) - lists["nouns"]
+    for kind, words in lists.items():
+        (WORDS / f"{kind}.txt.gz").write_bytes(gzip.compress("\n".join(sorted(words)).encode(), mtime=0))
         print(f"{len(words)} {kind}")
     notice = [re.sub(r"^\s+\d+ ?", "", line).rstrip() for line in lines if line.startswith(" ")]
     (WORDS / "LICENSE").write_text("\n".join(notice) + "\n")

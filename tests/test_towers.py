@@ -11,7 +11,7 @@ from conftest import CPU, TINY_VIT, make_backbone
 
 from clip_voso import VosoError
 from clip_voso.clip.backbone import load_backbone, parse_backbone
-from clip_voso.clip.negatives import CLASS_TEMPLATE, WORD_TEMPLATES, mine_negatives
+from clip_voso.clip.negatives import CLASS_TEMPLATE, WORD_TEMPLATES, embed_vocabulary, mine_negatives, mine_rivals
 from clip_voso.clip.prompt import class_prompts, initial_context
 from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.clip.text import TextTower
@@ -95,18 +95,20 @@ def test_template_ensembles_equal_open_clips(backbone):
 
 
 def test_negatives_are_the_words_least_like_the_classes(backbone, monkeypatch):
-    words = {kind: [f"{kind} {n}" for n in range(400)] for kind in WORD_TEMPLATES}
+    words = {kind: [f"{kind} {n}" for n in range(700)] for kind in WORD_TEMPLATES}
     monkeypatch.setattr("clip_voso.clip.negatives.packaged_words", words.get)
     tower = TextTower(load_backbone(backbone), CPU)
     classes = tower.embed_templates(NAMES, [CLASS_TEMPLATE])
-    negatives = mine_negatives(tower, classes, extra=["weed"])
-    assert negatives.shape == (100, 2, 24)
+    weed = tower.embed_templates(["weed"], [CLASS_TEMPLATE])
+    negatives = mine_negatives(vocabulary := embed_vocabulary(tower), classes, weed)
+    assert negatives.shape == (2, 106, 24)
     allowed = []
-    for kind, template in WORD_TEMPLATES.items():
+    for kind, template in list(WORD_TEMPLATES.items())[:2]:
         embedded = tower.embed_templates(words[kind], [template]).half().float()
-        allowed.append(embedded[np.argsort(np.quantile(embedded @ classes.T, 0.95, axis=1))[:60]])
-    assert torch.cdist(negatives[:, 0], torch.cat(allowed), p=1).amin(dim=1).max() < 1e-3
-    torch.testing.assert_close(negatives[7, 1], tower.embed_templates(["weed"], [CLASS_TEMPLATE])[0], atol=1e-3, rtol=0)
+        allowed.append(embedded[np.argsort(np.quantile(embedded @ classes.T, 0.95, axis=1))[:105]])
+    assert torch.cdist(negatives[:, :-1].flatten(0, 1), torch.cat(allowed), p=1).amin(dim=1).max() < 1e-3
+    torch.testing.assert_close(negatives[:, -1], weed.expand(2, -1), atol=1e-3, rtol=0)
+    assert mine_rivals(vocabulary, vocabulary["animals-and-food"][5:6])[0].equal(vocabulary["animals-and-food"][5])
 
 
 def test_the_unrolled_vit_equals_stock_open_clip(backbone):

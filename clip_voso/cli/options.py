@@ -47,16 +47,19 @@ def add_backbone(parser: ArgumentParser) -> None:
     parser.add_argument("--backbone", help=f"the open_clip model (default: the detector's, or {DEFAULT_BACKBONE})")
 
 
-def add_detector(parser: ArgumentParser, several: bool = False) -> None:
+def add_detector(parser: ArgumentParser, several: bool = False, scoring: bool = True) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []} if several else {}
     parser.add_argument("--detector", metavar="D", help=DETECTOR, **many)
     parser.add_argument("--classes", metavar="C", help=f"{CLASSES}: zero-shot, or new names for a detector's prompt")
+    add_backbone(parser)
+    if not scoring:
+        parser.set_defaults(templates=DEFAULT_TEMPLATE, negative_words=None)
+        return
     parser.add_argument("--score", metavar="NAME", help="a built-in score or module:function", **many)
     parser.add_argument(
         "--templates", default=DEFAULT_TEMPLATE, help="for zero-shot: a template, a file, simple or openai"
     )
     parser.add_argument("--negative-words", type=Path, metavar="FILE", help="more negative labels, one per line")
-    add_backbone(parser)
 
 
 def open_detector(args: Namespace, runtime: "Runtime", path: str | None, score: str | None = None) -> "Detector":

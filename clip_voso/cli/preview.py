@@ -10,7 +10,7 @@ MOST_IMAGES = 32
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=options.SOURCE)
-    options.add_detector(parser)
+    options.add_detector(parser, scoring=False)
     parser.add_argument("--count", type=options.positive, default=6, metavar="N", help=f"images, up to {MOST_IMAGES}")
     parser.add_argument("--seed", type=options.count, default=0, metavar="N", help="decides the images and draws")
     options.add_output(parser, "the PNG file")
@@ -33,6 +33,6 @@ def run(args: Namespace) -> None:
     if not args.detector and not args.classes:
         labels = (source.known_labels or {sample.label for sample in source.samples()}) - {None}
         args.classes = ClassList.found_in(source, labels) if len(labels) > 1 else "imagenet"
-    detector = options.open_detector(args, Runtime.single(args.precision), args.detector)
+    detector = options.open_detector(args, Runtime.single(args.precision, compile=args.compile), args.detector)
     plots.save(plots.preview_sheet(*make_preview(detector, source, args.count, args.seed)), args.out)
     say(f"wrote {args.out}")

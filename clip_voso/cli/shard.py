@@ -31,6 +31,6 @@ def run(args: Namespace) -> None:
         shard_size=args.shard_size,
         seed=args.seed,
         overwrite=args.overwrite,
-        threads=Runtime.single(device="cpu").decoders,
+        threads=Runtime.single(device="cpu").cores,
     )
     say(f"wrote {manifest['count']} images of {len(manifest['classes'])} classes to {out}")

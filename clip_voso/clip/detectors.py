@@ -9,7 +9,7 @@ import open_clip
 import torch
 from torch import Tensor
 
-from clip_voso.clip.negatives import CLASS_TEMPLATE, mine_negatives
+from clip_voso.clip.negatives import CLASS_TEMPLATE, embed_vocabulary, mine_negatives, mine_rivals
 from clip_voso.clip.prompt import embed_classes
 from clip_voso.clip.recipe import DEFAULT_TEMPLATE, PromptRecipe
 from clip_voso.clip.text import TextTower
@@ -67,5 +67,7 @@ def embed_names(tower: TextTower, names: Sequence[str], origin: dict[str, Any], 
 
 def negative_state(tower: TextTower, classes: ClassList, origin: dict[str, Any]) -> dict[str, Tensor]:
     nice = tower.embed_templates(classes.names, [CLASS_TEMPLATE])
-    share = origin.get("recipe", {}).get("negative_share", 1.0)
-    return {"nice_embeddings": nice, "negatives": mine_negatives(tower, nice, share, origin.get("negative_words", []))}
+    vocabulary = embed_vocabulary(tower, origin.get("recipe", {}).get("negative_share", 1.0))
+    own = tower.embed_templates(words, [CLASS_TEMPLATE]) if (words := origin.get("negative_words")) else None
+    negatives, rivals = mine_negatives(vocabulary, nice, own), mine_rivals(vocabulary, nice)
+    return {"nice_embeddings": nice, "negatives": negatives, "rivals": rivals}

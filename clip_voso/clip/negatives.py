@@ -1,7 +1,7 @@
-"""Negative labels (NegLabel, Jiang et al. 2024): words far from every class, which stand for "unknown"."""
+"""Words that stand for "unknown": negative labels far from every class (Jiang et al. 2024), and rivals near one."""
 
 import gzip
-from collections.abc import Sequence
+from collections.abc import Mapping
 from importlib.resources import files
 
 import numpy as np
@@ -14,9 +14,10 @@ from clip_voso.data.stream import batched
 from clip_voso.files import cache_folder, fingerprint, load_tensors, save_tensors
 
 CLASS_TEMPLATE = "the nice {}."
-WORD_TEMPLATES = {"nouns": CLASS_TEMPLATE, "adjectives": "This is a {} photo."}
+WORD_TEMPLATES = {"nouns": CLASS_TEMPLATE, "adjectives": "This is a {} photo.", "animals-and-food": CLASS_TEMPLATE}
 KEPT_SHARE = 0.15
 GROUPS = 100
+RIVALS = 4096
 WORDS_PER_FILE = 2048
 CACHE_VERSION = 1
 
@@ -25,24 +26,34 @@ def packaged_words(kind: str) -> list[str]:
     return gzip.decompress((files("clip_voso.clip") / "words" / f"{kind}.txt.gz").read_bytes()).decode().splitlines()
 
 
-def mine_negatives(tower: TextTower, classes: Tensor, share: float = 1.0, extra: Sequence[str] = ()) -> Tensor:
-    """Embeddings [groups, words, dim] of the words least like `classes`, and of the user's `extra` words.
-
-    `classes` are embedded with CLASS_TEMPLATE. A `share` below 1 searches only part of the vocabulary.
-    """
-    kept = []
+def embed_vocabulary(tower: TextTower, share: float = 1.0) -> dict[str, Tensor]:
+    """The packaged words' embeddings by kind. A `share` below 1 takes that much of each, evenly spread."""
+    vocabulary = {}
     for kind, template in WORD_TEMPLATES.items():
         words = packaged_words(kind)
-        words = [words[i] for i in np.linspace(0, len(words) - 1, max(8, round(share * len(words))), dtype=int)]
-        embeddings = _embed_cached(tower, [template.replace("{}", word) for word in words], kind)
-        closeness = torch.cat([(block @ classes.T).quantile(0.95, dim=1) for block in embeddings.split(256)])
-        kept.append(embeddings[closeness.argsort(stable=True)[: int(KEPT_SHARE * len(words))].sort().values])
+        chosen = np.linspace(0, len(words) - 1, max(8, round(share * len(words))), dtype=int)
+        vocabulary[kind] = _embed_cached(tower, [template.replace("{}", words[i]) for i in chosen], kind)
+    return vocabulary
+
+
+def mine_rivals(vocabulary: Mapping[str, Tensor], classes: Tensor) -> Tensor:
+    """Embeddings [words, dim] of the words most like some class: what a near miss would be called."""
+    words = torch.cat(list(vocabulary.values()))
+    closeness = torch.cat([(block @ classes.T).amax(dim=1) for block in words.split(256)])
+    return words[closeness.topk(min(RIVALS, len(words))).indices]
+
+
+def mine_negatives(vocabulary: Mapping[str, Tensor], classes: Tensor, own: Tensor | None = None) -> Tensor:
+    """Embeddings [groups, words, dim] of the words least like `classes`, and of the user's `own` words."""
+    kept = []
+    for words in (vocabulary["nouns"], vocabulary["adjectives"]):
+        closeness = torch.cat([(block @ classes.T).quantile(0.95, dim=1) for block in words.split(256)])
+        kept.append(words[closeness.argsort(stable=True)[: int(KEPT_SHARE * len(words))].sort().values])
     negatives = torch.cat(kept)
     negatives = negatives[torch.from_numpy(np.random.default_rng(0).permutation(len(negatives)))]
-    groups = max(1, min(round(GROUPS * share), len(negatives)))
+    groups = max(1, min(GROUPS, len(negatives) // GROUPS))
     grouped = negatives[: len(negatives) // groups * groups].unflatten(0, (groups, -1))
-    if extra:  # A user's word joins every group. In one group of a hundred it would change nothing.
-        own = tower.embed_templates(extra, [CLASS_TEMPLATE])
+    if own is not None:  # A user's word joins every group. In one group of a hundred it would change nothing.
         grouped = torch.cat([grouped, own.expand(groups, -1, -1)], dim=1)
     return grouped.half().float()  # As a detector file stores them.
 

@@ -84,7 +84,7 @@ class ViewMaker:
             for start in range(0, max(len(rows.images), 1), size)
         )
         pieces = []
-        for (rows, views, last), loaded in prefetch(lambda b: (b, self._load(*b[:2])), batches, runtime.decoders):
+        for (rows, views, last), loaded in prefetch(lambda b: (b, self._load(*b[:2])), batches, runtime.cores):
             pieces.append(self._encode(rows, views, loaded))
             if last:
                 yield {view: torch.cat([piece[view] for piece in pieces]) for view in views}

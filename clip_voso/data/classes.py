@@ -12,7 +12,8 @@ from clip_voso.data.samples import Label, Source
 from clip_voso.data.tables import SEPARATORS, read_rows, read_text
 from clip_voso.errors import VosoError
 
-HEADER_WORDS = {"folder", "id", "wnid", "synset", "label", "class", "name", "class name", "index", "directory"}
+ID_HEADERS = "folder", "directory", "wnid", "synset", "id", "index", "label", "class"
+NAME_HEADERS = "name", "class name", "description", "label", "class"
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def unlabelled(source: Source) -> VosoError:
 
 
 def canonical(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split()).rstrip(".\0")
 
 
 @cache
@@ -161,11 +162,7 @@ def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:
     if _as_imagenet(lines):
         return ClassList.of(lines).require_several(str(path))
     separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
-    rows = [(line, [cell for cell in row if cell]) for line, row in read_rows(path, text, separator)]
-    for position, (_, row) in enumerate(rows[:10]):
-        if all(canonical(cell) in HEADER_WORDS for cell in row) and (len(row) > 1 or position == 0):
-            rows = rows[position + 1 :]
-            break
+    rows = [(line, cells) for line, row in _below_header(read_rows(path, text, separator)) if (cells := list(filter(None, row)))]
     if all(len(row) == 1 for _, row in rows):
         return ClassList.of([row[0] for _, row in rows]).require_several(str(path))
     for line, row in rows:
@@ -176,6 +173,17 @@ def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:
             )
     ids, names = [row[0] for _, row in rows], [", ".join(row[1:]) for _, row in rows]
     return ClassList.of(ids, names).require_several(str(path))
+
+
+def _below_header(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """If there is a header, the id and name cells that it points to, without any title or other columns."""
+    for position, (_, row) in enumerate(rows[:10]):
+        header = [canonical(cell) for cell in row]
+        ids = [header.index(word) for word in ID_HEADERS if word in header][:1]
+        names = [header.index(word) for word in NAME_HEADERS if word in header and [header.index(word)] != ids][:1]
+        if (ids and names) or (position == 0 and (ids or names) and not any(header[1:])):
+            return [(line, [cells[i] for i in ids + names if i < len(cells)]) for line, cells in rows[position + 1 :]]
+    return rows
 
 
 def _positions(labels: Sequence[str]) -> dict[str, list[int]]:

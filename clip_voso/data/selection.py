@@ -216,7 +216,7 @@ def _check(images: ImageTable, rows: np.ndarray, source_name: str, runtime: Runt
     own = rows[runtime.rank :: runtime.world_size]
     found = [np.empty(0, dtype=np.int64)]
     with progress("checking images", len(own)) as advance:
-        for run in prefetch(lambda run: np.fromiter(digests(run), np.int64), batched(own, 64), runtime.decoders):
+        for run in prefetch(lambda run: np.fromiter(digests(run), np.int64), batched(own, 64), runtime.cores):
             found.append(run)
             advance(len(run))
     result = np.empty(len(rows), dtype=np.int64)

@@ -76,6 +76,6 @@ def decoded_batches(
     samples = ((number, sample) for number, part in parts for sample in part.samples())
     batches = batched(samples, runtime.batch_size(preprocess.size))
     with progress(title, count_of([part for _, part in parts])) as advance:
-        for items, pixels in prefetch(load_batch, batches, runtime.decoders):
+        for items, pixels in prefetch(load_batch, batches, runtime.cores):
             yield items, pixels
             advance(len(items))

@@ -35,7 +35,7 @@ def read_rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str
         rows = [(reader.line_num, [_unguard(cell.strip()) for cell in row]) for row in reader]
     except csv.Error as error:
         raise VosoError(f"{path}, line {reader.line_num}: {error}") from error
-    return [(line, row) for line, row in rows if any(row) and row[0] != "sep="]
+    return [(line, row) for line, row in rows if any(row) and not row[0].startswith(("sep=", "```"))]
 
 
 def csv_text(rows: Iterable[Sequence[Any]]) -> str:

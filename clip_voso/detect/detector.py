@@ -160,7 +160,7 @@ class Detector:
     def save(self, path: str | Path, only: Sequence[str] | None = None) -> None:
         """Write one safetensors file. `only` names the entries of `state` to keep, and leaves out the head."""
         tensors = {name: value for name, value in self.state.items() if only is None or name in only}
-        for name in tensors.keys() & {"negatives", "neighbours"}:  # Large, and already rounded to fp16.
+        for name in tensors.keys() & {"negatives", "neighbours", "rivals"}:  # Large, and already rounded to fp16.
             tensors[name] = tensors[name].half()
         if only is None:
             tensors |= {"head.weight": self.head.weight, "head.bias": self.head.bias}

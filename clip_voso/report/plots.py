@@ -56,9 +56,9 @@ def diagnostics(row: Row) -> bytes:
         correct = columns["prediction"] == columns["label"]
         shares, confidence, accuracy = reliability(columns["confidence"][labelled], correct[labelled])
         calibration.plot([0, 1], [0, 1], color="0.6", linestyle=":")
-        calibration.scatter(confidence, accuracy, s=8 + 300 * shares, color="0.25", clip_on=False)
+        calibration.scatter(confidence, accuracy, s=8 + 300 * shares, color="0.25")
         calibration.set(
-            xlabel="confidence (larger dots hold more images)", ylabel="ID accuracy", xlim=(0, 1), ylim=(0, 1)
+            xlabel="confidence (larger dots hold more images)", ylabel="ID accuracy", xlim=(0, 1.05), ylim=(-0.03, 1.07)
         )
     else:
         calibration.set_axis_off()
