@@ -207,7 +207,12 @@ def test_wordnet_folders_get_imagenets_names_and_numbers(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["a,Big cat\nb,dog\n", "\ufeffMy classes\r\nFolder;Name\r\n\r\na; Big cat\r\nb;dog;\r\n", "a\tBig cat\nb\tdog", "name,notes,folder\nBig cat,new,a\ndog,,b"],
+    [
+        "a,Big cat\nb,dog\n",
+        "\ufeffMy classes\r\nFolder;Name\r\n\r\na; Big cat\r\nb;dog;\r\n",
+        "a\tBig cat\nb\tdog",
+        "name,notes,folder\nBig cat,new,a\ndog,,b",
+    ],
 )
 def test_class_files_as_people_save_them(text, tmp_path):
     (tmp_path / "classes").write_text(text)

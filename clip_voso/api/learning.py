@@ -13,7 +13,7 @@ from clip_voso.continual.slda import absorb, as_slda
 from clip_voso.data.classes import ClassList
 from clip_voso.data.corrections import open_labelled
 from clip_voso.data.samples import FileSlice, Sample, Source
-from clip_voso.detect.blend import blended_head, lean_on_new_images
+from clip_voso.detect.blend import blended_head, extend_blend
 from clip_voso.detect.detector import Detector, ImageLike, several, to_image
 from clip_voso.detect.encoder import Encoder, Head
 from clip_voso.errors import VosoError
@@ -49,7 +49,7 @@ def _with_text(detector: Detector, known: int) -> Detector:
         )
         if "negatives" in state:  # A new class may have been one of them.
             state |= negative_state(tower, detector.classes, detector.origin)
-    state = lean_on_new_images(state)
+    state |= extend_blend(state, known)
     return replace(detector, head=blended_head(state), state=state)
 
 

@@ -81,5 +81,7 @@ class PromptRecipe(TrainingSettings):
         super().__post_init__()
         if not self.context_length and not self.context_init.strip():
             raise VosoError("a random context needs a context_length")
+        if self.score == "voso" and not self.image_head:
+            raise VosoError("the score voso needs the image head; choose another, such as --score neglabel")
         if "{}" not in self.template:
             raise VosoError(f"the template {self.template!r} needs a {{}} for the class name")

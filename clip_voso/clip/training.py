@@ -1,6 +1,6 @@
 """The whole prompt job: from a source to a calibrated detector in a run folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from clip_voso.clip.vision import open_encoder
 from clip_voso.console import say
 from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source
-from clip_voso.detect.blend import blended_head, fit_blend
+from clip_voso.detect.blend import blended_head, choose_blend
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.fitting import feature_state
 from clip_voso.detect.scores import SCORES
@@ -79,16 +79,17 @@ def train_prompt(
 
         detector = text_detector(encoder, classes, origin, context)
         centred = ViewMaker(encoder, images, classes, zero_shot, replace(recipe, centre_first=True))
-        features = partial(_scoring_features, bank, centred)
+        features = _scoring_features(bank, centred)
         state |= detector.state | feature_state(features(), len(classes))
-        state = fit_blend(state, features, zero_shot, head=recipe.image_head, score="voso_weights" in needs_of(score))
+        if recipe.image_head:
+            state |= choose_blend(features(), state["scale"] * zero_shot)
         detector = replace(detector, head=blended_head(state), state=state).with_score(recipe.score)
         return finish(run, recipe, detector, selection, val, cache=bank / "held-out")
 
 
-def _scoring_features(bank: Path, maker: ViewMaker) -> Iterator[tuple[Tensor, Tensor]]:
-    """The training images' features under the scoring transform, and their labels."""
+def _scoring_features(bank: Path, maker: ViewMaker) -> Callable[[], Iterator[tuple[Tensor, Tensor]]]:
+    """Passes over the training images' features under the scoring transform, with their labels."""
     everyone = np.arange(len(maker.table))
     clean = open_bank(bank, maker, Rows(everyone, np.zeros_like(everyone)), ["clean"])["clean"]
-    for block in np.array_split(everyone, -(-len(everyone) // FEATURE_BLOCK)):
-        yield clean[block], torch.from_numpy(maker.table.labels[block])
+    blocks = np.split(everyone, range(FEATURE_BLOCK, len(everyone), FEATURE_BLOCK))
+    return lambda: ((clean[block], torch.from_numpy(maker.table.labels[block])) for block in blocks)

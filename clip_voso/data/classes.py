@@ -162,7 +162,11 @@ def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:
     if _as_imagenet(lines):
         return ClassList.of(lines).require_several(str(path))
     separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
-    rows = [(line, cells) for line, row in _below_header(read_rows(path, text, separator)) if (cells := list(filter(None, row)))]
+    rows = [
+        (line, cells)
+        for line, row in _below_header(read_rows(path, text, separator))
+        if (cells := list(filter(None, row)))
+    ]
     if all(len(row) == 1 for _, row in rows):
         return ClassList.of([row[0] for _, row in rows]).require_several(str(path))
     for line, row in rows:
@@ -181,7 +185,7 @@ def _below_header(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str
         header = [canonical(cell) for cell in row]
         ids = [header.index(word) for word in ID_HEADERS if word in header][:1]
         names = [header.index(word) for word in NAME_HEADERS if word in header and [header.index(word)] != ids][:1]
-        if (ids and names) or (position == 0 and (ids or names) and not any(header[1:])):
+        if (ids and names) or (position == 0 and header[0] in ("name", "class", "class name") and not any(header[1:])):
             return [(line, [cells[i] for i in ids + names if i < len(cells)]) for line, cells in rows[position + 1 :]]
     return rows
 

@@ -31,7 +31,7 @@ LACKING = {
     "whitening": "class statistics, which come from training images",
     "neighbours": "stored training features, which only `train` and `cifar train` keep",
     "activation_limit": "the fitted activations of a `cifar train` model or a wrapped classifier",
-    "voso_weights": "weights that `train` fits when the recipe's score is `voso`",
+    "name_trust": "the blend of names and images that `train` chooses with --image-head",
 }
 
 ImageLike = str | Path | bytes | Image.Image | np.ndarray

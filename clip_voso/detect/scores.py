@@ -13,6 +13,9 @@ from clip_voso.plugins import needs
 ODIN_TEMPERATURE = 1000
 ODIN_STEP = 0.0014
 ASH_PRUNED_SHARE = 0.65
+DISTANCE_WEIGHT = 0.5
+RIVALS_HEARD = 10
+RIVAL_FLOOR = 1.0
 
 
 @dataclass(frozen=True)
@@ -140,9 +143,17 @@ def knn(evidence: Evidence) -> Tensor:
     return -distances(F.normalize(evidence.features, dim=-1), neighbours).topk(k, largest=False).values[:, -1]
 
 
-@needs("voso_weights", "negatives", "whitening")
+@needs("name_trust", "negatives", "whitening")
 def voso(evidence: Evidence) -> Tensor:
-    return neglabel(evidence)
+    """The best class's vote, less what the image scores on far words and on the classes' near rivals."""
+    state = evidence.state
+    scale, trust = state["scale"], state["name_trust"]
+    votes = evidence.logits + trust * scale * evidence.cosines("nice_embeddings")
+    far = unknown_logit(evidence.features, state["negatives"], scale)
+    near = scale * evidence.cosines("rivals").topk(RIVALS_HEARD).values.mean(dim=-1)
+    distance = -DISTANCE_WEIGHT * state["image_weights"].min() * mahalanobis(evidence)
+    # An image that is unlike the rivals as well must not gain by it, hence the floor.
+    return votes.amax(dim=-1) - trust * (far + near.maximum(far + RIVAL_FLOOR)) - (1 - trust) * distance
 
 
 SCORES: dict[str, Score] = {
