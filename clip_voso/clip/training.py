@@ -83,6 +83,7 @@ def train_prompt(
         state |= detector.state | feature_state(features(), len(classes))
         if recipe.image_head:
             state |= choose_blend(features(), state["scale"] * zero_shot)
+            say(f"trust in the class names {state['name_trust']:.2f}, image weight {state['image_weights'][0]:.1f}")
         detector = replace(detector, head=blended_head(state), state=state).with_score(recipe.score)
         return finish(run, recipe, detector, selection, val, cache=bank / "held-out")
 
