@@ -39,9 +39,8 @@ def evaluate(
 
 
 def _entrant(name: str, detector: Detector, asked: Sequence[str]) -> Entrant:
-    scores = {score: find("score", score, SCORES) for score in asked or USUAL_SCORES}
-    if not asked or detector.score in asked:
-        scores = {detector.score: scores.get(detector.score) or detector.score_function} | scores
+    own = {} if asked else {detector.score: detector.score_function}
+    scores = own | {score: find("score", score, SCORES) for score in asked or USUAL_SCORES}
     for score in scores.values():
         detector = detector.prepared_for(score)
     usable = {key: score for key, score in scores.items() if not detector.lacks(score)}

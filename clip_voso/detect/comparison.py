@@ -44,6 +44,7 @@ class Row:
     ood_metrics: dict[str, dict[str, Estimate]]  # By OOD set, and their mean
     used_by_run: int  # Test images that trained or calibrated it
     seeds: int
+    leads: bool  # Whether this score picked the detector's mistakes
     # The first seed's results, for plots.
     id_result: SetResult
     ood_results: dict[str, SetResult]
@@ -117,7 +118,8 @@ def compare(
                 key: _mean([metrics[key] for metrics in by_set.values()]) for key in by_set[next(iter(oods))]
             }
             first_oods = {key: results[0] for key, results in oods.items()}
-            rows.append(Row(name, score, id_metrics, by_set, used, len(members), ids[0], first_oods))
+            leads = score == entrants[members[0]].lead_score
+            rows.append(Row(name, score, id_metrics, by_set, used, len(members), leads, ids[0], first_oods))
     return Comparison(rows, resamples)
 
 

@@ -24,7 +24,12 @@ THUMBNAIL_SIDE = 112
 class Entrant(NamedTuple):
     name: str
     detector: Detector
-    scores: dict[str, Score]  # The first one picks the mistakes that are shown.
+    scores: dict[str, Score]
+
+    @property
+    def lead_score(self) -> str:
+        """The score whose mistakes are shown."""
+        return self.detector.score if self.detector.score in self.scores else next(iter(self.scores))
 
 
 class Mistake(NamedTuple):
@@ -93,7 +98,7 @@ class _Collector:
     def _candidates(
         self, items: list[Item], labels: list[int], outputs: Outputs
     ) -> Iterator[tuple[str, float, Item, str]]:
-        names, scores = self.entrant.detector.classes.names, next(iter(outputs.scores.values()))
+        names, scores = self.entrant.detector.classes.names, outputs.scores[self.entrant.lead_score]
         for item, label, guess, confidence, score in zip(items, labels, *outputs[:2], scores, strict=True):
             caption = f"{names[guess]}, score {score:.4g}"
             yield ("rejected", -score, item, caption) if self.is_id else ("accepted", score, item, caption)

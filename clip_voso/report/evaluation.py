@@ -33,14 +33,13 @@ def write_evaluation(comparison: Comparison, out: Path) -> None:
 def _html(comparison: Comparison) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("clip_voso.report", ""), autoescape=True)
     environment.filters.update(percent=tables.percent, interval=_interval, thumbnail=_thumbnail)
-    first_rows = {row.detector: row for row in reversed(comparison.rows)}
     return environment.get_template("report.html.jinja").render(
         comparison=comparison,
         sets=tables.shown_sets(comparison),
         notes=tables.notes(comparison),
         details=tables.details(comparison),
         sections=[
-            (row, _data_url("png", plots.diagnostics(row)), _mistakes(row) if row is first_rows[row.detector] else {})
+            (row, _data_url("png", plots.diagnostics(row)), _mistakes(row) if row.leads else {})
             for row in comparison.rows
         ],
     )
