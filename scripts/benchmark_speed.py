@@ -22,7 +22,6 @@ from timing import describe, side_by_side, vit_b16
 from clip_voso.clip.bank import open_bank
 from clip_voso.clip.batches import Plan
 from clip_voso.clip.detectors import text_detector
-from clip_voso.clip.kernels import fast_linears
 from clip_voso.clip.losses import voso
 from clip_voso.clip.negatives import GROUPS, WORD_TEMPLATES, packaged_words
 from clip_voso.clip.prompt import class_prompts, initial_context
@@ -101,9 +100,8 @@ def image_side(detector, stock, known, unknown, folder):
         return lambda: open_bank(folder / f"bank{next(numbers)}", maker, Plan(len(table), recipe).all_rows(), views)
 
     def matmuls():
-        with fast_linears(hidden):
-            for _ in range(12):
-                F.linear(hidden, weight, None)
+        for _ in range(12):
+            F.linear(hidden, weight)
 
     jobs = {"stock": stock_loop, "ours": our_loop, "forward": lambda: encoder(images), "matmuls": matmuls}
     jobs |= {"three views": bank("voso-paper", "clean", "masked", "mixed"), "default": bank("voso", "clean", "masked")}

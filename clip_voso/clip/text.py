@@ -14,7 +14,6 @@ from open_clip.transformer import Transformer
 from torch import Tensor
 
 from clip_voso.clip.backbone import Backbone
-from clip_voso.clip.kernels import fast_linears
 from clip_voso.clip.packing import Packed, Tokens, pack, token_count
 from clip_voso.errors import VosoError
 from clip_voso.runtime import Runtime
@@ -120,8 +119,7 @@ class TextTower:
             self._transformers[dtype] = copy.deepcopy(self.parts.transformer).to(dtype)
         x = _with_context(self.embedding(packed.tokens.clamp_min(0)), packed.tokens, context)
         x = x + self.parts.positional_embedding[packed.positions]
-        with fast_linears(x := x.to(dtype)):
-            x = self._transformers[dtype](x, attn_mask=packed.visible)
+        x = self._transformers[dtype](x.to(dtype), attn_mask=packed.visible)
         pooled = self.parts.ln_final(x.flatten(0, 1).index_select(0, packed.ends).float())
         projection = self.parts.text_projection
         if projection is None:

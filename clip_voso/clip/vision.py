@@ -1,6 +1,5 @@
 """The frozen image tower, as a detector's encoder."""
 
-from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from clip_voso.clip.backbone import Backbone, load_backbone, parse_backbone
 from clip_voso.clip.gradcam import gradient_saliency
-from clip_voso.clip.kernels import fast_linears
 from clip_voso.clip.text import TextTower
 from clip_voso.clip.vit import fuse_quick_gelu, is_plain_vit, run_vit
 from clip_voso.detect.encoder import Encoded, Encoder
@@ -34,7 +32,7 @@ class ClipEncoder(Encoder):
         if runtime.precision != "fp32":
             convert_weights_to_lp(self.visual, runtime.dtype)
         self.to(runtime.device)
-        self._compiled = torch.compile(run_vit) if runtime.compile else None
+        self._run_vit = torch.compile(run_vit) if runtime.compile else run_vit
 
     @cached_property
     def text(self) -> TextTower:
@@ -56,9 +54,7 @@ class ClipEncoder(Encoder):
         return encoded, scale_by_rank(evidence)
 
     def _encode_vit(self, images: Tensor, patches: bool, directions: Tensor | None = None) -> tuple[Encoded, Any]:
-        images = images.to(self.runtime.dtype)
-        with nullcontext() if self._compiled else fast_linears(images):
-            tokens, evidence = (self._compiled or run_vit)(self.visual, images, patches, directions)
+        tokens, evidence = self._run_vit(self.visual, images.to(self.runtime.dtype), patches, directions)
         tokens = F.normalize(tokens, dim=-1)
         return Encoded(tokens[:, 0], tokens[:, 1:] if patches else None), evidence
 
