@@ -74,9 +74,10 @@ def preview_sheet(
     for axes, name in zip(grid, ("clean", "saliency", "masked", "mixed"), strict=True):
         axes[0].set_ylabel(name, fontsize=11)
         for column, axis in enumerate(axes):
-            image = axis.imshow(views.get(name, views["clean"])[column].permute(1, 2, 0))
+            image = axis.imshow(views.get(name, views["clean"])[column].permute(1, 2, 0).numpy())
             if name == "saliency":
-                axis.imshow(saliency[column], cmap="magma", alpha=0.65, extent=image.get_extent(), vmin=0, vmax=1)
+                heat = saliency[column].numpy()
+                axis.imshow(heat, cmap="magma", alpha=0.65, extent=image.get_extent(), vmin=0, vmax=1)
             else:
                 lines = captions[name][column].splitlines()
                 axis.set_xlabel("\n".join(textwrap.shorten(line, 30, placeholder="…") for line in lines))
@@ -90,7 +91,7 @@ def preview_sheet(
 def forgetting(
     overall: Mapping[str, Sequence[float]], matrices: Mapping[str, np.ndarray], references: Mapping[str, float]
 ) -> bytes:
-    figure = Figure((4 + 3.2 * len(matrices), 3.4), layout="constrained")
+    figure = Figure((4 + 3.2 * len(matrices), 3.7), layout="constrained")
     curves, *tables = figure.subplots(1, 1 + len(matrices))
     for (method, matrix), axis in zip(matrices.items(), tables, strict=True):
         steps, splits = (range(1, size + 1) for size in matrix.shape)
@@ -106,5 +107,5 @@ def forgetting(
         curves.axhline(100 * value, color="0.4", linestyle=style, linewidth=1, label=f"{name}, all classes")
     curves.set(xlabel="step", ylabel="accuracy on the classes seen so far (%)", ylim=(0, 100))
     curves.locator_params(axis="x", integer=True)
-    curves.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return png(figure)
