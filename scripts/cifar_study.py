@@ -26,6 +26,7 @@ DISTORTED = "--mixed-weight 0 --outliers"
 RUNS = {
     **{name: f"--recipe {name}" for name in BASELINES},
     "voso": "",
+    "voso-short": "--recipe voso-short",
     "masked-only": "--mixed-weight 0",
     "mixed-only": "--masked-weight 0",
     "no-dubn": "--no-dual-bn",
@@ -75,7 +76,7 @@ def main():
     names = [n for n in dict.fromkeys(["cross-entropy", *args.only]) if args.aux or n not in ("oe", "mixoe")]
     for name in names:
         options = RUNS[name].split() + (["--aux", args.aux] if name in ("oe", "mixoe") else [])
-        if "--recipe" not in options and "--outliers" not in options:
+        if not {*BASELINES, "--outliers"}.intersection(options):
             options += ["--cam-model", args.out / "cross-entropy"]
         if not (args.out / name / "detector.safetensors").exists():
             started = time.monotonic()

@@ -112,6 +112,19 @@ def test_mixed_views_never_touch_the_main_statistics(dual):
     assert with_mixed["1.num_batches_tracked"] == (2 if dual else 3)
 
 
+def test_a_joint_batch_changes_the_batch_statistics_and_nothing_else():
+    def loss_and_updates(joint, training):
+        torch.manual_seed(0)
+        model = Classifier("resnet18", 4, 3).train(training)
+        loss = losses.voso(step_of(CifarRecipe.resolve("voso-short", joint_batch=joint), model))
+        return loss.item(), model.inference_weights()["1.num_batches_tracked"]
+
+    assert loss_and_updates(True, False)[0] == pytest.approx(loss_and_updates(False, False)[0])
+    assert [loss_and_updates(joint, True)[1] for joint in (True, False)] == [1, 2]
+    with pytest.raises(VosoError, match="cannot both"):
+        CifarRecipe.resolve("voso-short", masked_through_auxiliary=True)
+
+
 def test_baseline_losses_match_their_formulas():
     def logits(images, auxiliary=False):
         return 20 * images.mean(dim=(2, 3))

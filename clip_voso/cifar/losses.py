@@ -78,8 +78,12 @@ def voso(step: Step) -> Tensor:
     outliers = make_outliers(images, step.labels, saliency, recipe, step.rng, recipe.draw_per_image)
     if recipe.outliers in DISTORTIONS:
         outliers = outliers._replace(masked=DISTORTIONS[recipe.outliers](images, 1 - outliers.damage.t1, step.rng))
-    clean = step.logits(images)
-    masked = step.logits(outliers.masked, recipe.masked_through_auxiliary) if recipe.masked_weight else None
+    masked: Tensor | None
+    if recipe.joint_batch and recipe.masked_weight:
+        clean, masked = step.logits(torch.cat([images, outliers.masked])).chunk(2)
+    else:
+        clean = step.logits(images)
+        masked = step.logits(outliers.masked, recipe.masked_through_auxiliary) if recipe.masked_weight else None
     mixed = step.logits(outliers.mixed, True) if recipe.mixed_weight else None
     return voso_loss(clean, masked, mixed, step.labels, outliers.partner_labels, outliers.damage, recipe)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from clip_voso.errors import VosoError
 from clip_voso.settings import setting
 from clip_voso.voso.settings import TrainingSettings
 
@@ -17,6 +18,14 @@ class CifarRecipe(TrainingSettings):
 
     built_in: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "voso": {},
+        "voso-short": {
+            "joint_batch": True,
+            "draw_per_image": True,
+            "masked_beta": (3, 6),
+            "masked_weight": 0.5,
+            "mixed_weight": 0,
+            "dual_bn": False,
+        },
         **{name: {"loss": name, "dual_bn": False} for name in BASELINES},
         "mixup": {"loss": "mixup", "dual_bn": False, "blend_beta": (1, 1)},
         "mixoe": {"loss": "mixoe", "dual_bn": False, "blend_beta": (1, 1), "outlier_weight": 1},
@@ -29,6 +38,7 @@ class CifarRecipe(TrainingSettings):
     loss: str = setting("voso", "the training method", choices=("voso", *BASELINES))
     dual_bn: bool = setting(True, "pass mixed views through auxiliary batch norms")
     masked_through_auxiliary: bool = setting(False, "pass masked views through them too")
+    joint_batch: bool = setting(False, "normalise clean and masked views as one batch, not two")
     outliers: str = setting("saliency", "how the masked view is made", choices=("saliency", "gaussian", "elastic"))
     draw_per_image: bool = setting(False, "draw t1, t2 and lam for each image, not once per batch")
     smoothing: float = setting(0.1, "label smoothing's share", most=1)
@@ -41,6 +51,11 @@ class CifarRecipe(TrainingSettings):
     learning_rate: float = setting(0.1, "first learning rate of SGD with Nesterov momentum", positive=True)
     weight_decay: float = setting(5e-4, "L2 penalty")
     score: str = setting("msp", "the detector's score: a built-in name or module:function")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.joint_batch and self.masked_through_auxiliary:
+            raise VosoError("masked views cannot both join the clean batch and pass through the auxiliary norms")
 
     @property
     def needs_cams(self) -> bool:
