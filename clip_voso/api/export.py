@@ -63,7 +63,7 @@ def export_onnx(detector: Detector, out: Path) -> None:
             "score": detector.score,
         }
     )
-    for node in program.model.graph.all_nodes():  # They hold stack traces, with this machine's paths.
+    for node in program.model.graph.all_nodes():  # They hold stack traces, with the exporter's file paths.
         node.metadata_props.clear()
     if sum(weight.numel() * 4 for weight in detector.encoder.parameters()) > 1.9e9:
         raise VosoError("this backbone is too large for a single ONNX file, which holds at most 2 GB")
