@@ -125,3 +125,14 @@ def test_real_clip_tells_its_classes_from_others():
     detector = Detector.zero_shot(["car", "dog", "flower"]).with_score("max-logit")
     known, unknown = detector.predict([flower, temple])
     assert known.class_name == "flower" and known.score > unknown.score + 3
+
+
+@pytest.mark.real_clip
+def test_the_shipped_context_opens_and_classifies():
+    from sklearn.datasets import load_sample_image
+
+    detector = Detector.load(ROOT / "prompts" / "imagenet-vit-b-16.safetensors")
+    assert len(detector.classes) == 1000
+    renamed = detector.with_classes(["car", "flower", "temple"])
+    predictions = renamed.predict([load_sample_image("china.jpg"), load_sample_image("flower.jpg")])
+    assert [prediction.class_name for prediction in predictions] == ["temple", "flower"]
