@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import socket
@@ -64,6 +65,15 @@ def refused(*words):
         cli(*words)
     assert str(stopped.value.code).startswith("error: ")
     return stopped.value.code
+
+
+def rows_of(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def losses_of(run):
+    return [json.loads(line)["loss"] for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
 def launch(*words, processes=2, **options):
