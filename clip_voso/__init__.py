@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clip_voso.api.detector import Detector as Detector
+    from clip_voso.base.errors import VosoError as VosoError
+    from clip_voso.base.plugins import needs as needs
     from clip_voso.clip.losses import Step as Step
     from clip_voso.detect.detector import Prediction as Prediction
     from clip_voso.detect.scores import Evidence as Evidence
-    from clip_voso.errors import VosoError as VosoError
-    from clip_voso.plugins import needs as needs
     from clip_voso.voso.loss import voso_loss as voso_loss
     from clip_voso.voso.outliers import make_outliers as make_outliers
     from clip_voso.voso.regions import scale_by_rank as scale_by_rank
@@ -21,10 +21,10 @@ _HOMES = {
     "Evidence": "detect.scores",
     "Prediction": "detect.detector",
     "Step": "clip.losses",
-    "VosoError": "errors",
+    "VosoError": "base.errors",
     "VosoSettings": "voso.settings",
     "make_outliers": "voso.outliers",
-    "needs": "plugins",
+    "needs": "base.plugins",
     "scale_by_rank": "voso.regions",
     "voso_loss": "voso.loss",
 }

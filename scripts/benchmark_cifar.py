@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from PIL import Image
 from timing import describe, side_by_side
 
-from clip_voso.cifar.encoder import ResNetEncoder
-from clip_voso.cifar.networks import Classifier
+from clip_voso.base.runtime import Runtime
+from clip_voso.cifar.job import MEAN, STD
 from clip_voso.cifar.recipe import FewClassRecipe
 from clip_voso.cifar.trainer import DeviceData, NetworkTrainer
-from clip_voso.cifar.training import MEAN, STD
 from clip_voso.data.images import Normalise, Preprocess
-from clip_voso.detect.encoder import Head
-from clip_voso.runtime import Runtime
+from clip_voso.features.encoder import Head
+from clip_voso.features.networks import Classifier
+from clip_voso.features.resnet import ResNetEncoder
 
 
 def plain_step(model, optimizer, teacher, images, labels, rng):

@@ -19,17 +19,14 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from timing import describe, side_by_side, vit_b16
 
+from clip_voso.base.runtime import Runtime
 from clip_voso.clip.bank import open_bank
 from clip_voso.clip.batches import Plan
 from clip_voso.clip.detectors import text_detector
 from clip_voso.clip.losses import voso
-from clip_voso.clip.negatives import GROUPS, WORD_TEMPLATES, packaged_words
-from clip_voso.clip.prompt import class_prompts, initial_context
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.text import TextTower
 from clip_voso.clip.trainer import ClassEncoder, PromptTrainer
 from clip_voso.clip.views import ViewMaker
-from clip_voso.clip.vision import ClipEncoder
 from clip_voso.continual.slda import ROWS_PER_UPDATE
 from clip_voso.data.classes import imagenet
 from clip_voso.data.samples import Source, lot
@@ -37,7 +34,10 @@ from clip_voso.data.selection import select_images
 from clip_voso.data.sources import open_source
 from clip_voso.detect.scoring import write_scores
 from clip_voso.detect.statistics import ClassStatistics
-from clip_voso.runtime import Runtime
+from clip_voso.features.clip.prompt import class_prompts, initial_context
+from clip_voso.features.clip.text import TextTower
+from clip_voso.features.clip.vision import ClipEncoder
+from clip_voso.features.clip.vocabulary import GROUPS, WORD_TEMPLATES, packaged_words
 
 IMAGES = 16_000
 PLAIN_CLASSES = 100  # CoOp's layout needs about 4 GB for each hundred.

@@ -7,15 +7,15 @@ import argparse
 
 import torch
 
-from clip_voso.clip.backbone import load_backbone
-from clip_voso.clip.text import TextTower
-from clip_voso.clip.vision import ClipEncoder, class_directions
+from clip_voso.base.runtime import Runtime
 from clip_voso.data.classes import load_classes
 from clip_voso.data.images import decode
 from clip_voso.data.samples import lot
 from clip_voso.data.sources import open_source
 from clip_voso.data.stream import batched
-from clip_voso.runtime import Runtime
+from clip_voso.features.clip.backbone import load_backbone
+from clip_voso.features.clip.text import TextTower
+from clip_voso.features.clip.vision import ClipEncoder, class_directions
 from clip_voso.voso.outliers import mask_view
 from clip_voso.voso.regions import scale_by_rank
 

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from clip_voso import Detector
+from clip_voso.base.files import write_text
 from clip_voso.cifar.recipe import BASELINES
 from clip_voso.data.sources import open_source
-from clip_voso.detect.evaluation import Entrant, run_set
 from clip_voso.detect.scores import msp
-from clip_voso.files import write_text
+from clip_voso.evaluate.passes import Entrant, run_set
 from clip_voso.report.tables import print_table
 
 DISTORTED = "--mixed-weight 0 --outliers"

@@ -1,4 +1,4 @@
-"""Rebuild clip_voso/clip/words from WordNet 3.0 (on Debian: apt-get install wordnet-base).
+"""Rebuild clip_voso/features/clip/words from WordNet 3.0 (on Debian: apt-get install wordnet-base).
 
 python scripts/list_negative_words.py /usr/share/wordnet
 """
@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 ANIMAL_AND_FOOD_FILES = "05", "13"
-WORDS = Path(__file__).parents[1] / "clip_voso" / "clip" / "words"
+WORDS = Path(__file__).parents[1] / "clip_voso" / "features" / "clip" / "words"
 
 
 def first_lemmas(lines: list[str], animals_and_food: bool) -> set[str]:

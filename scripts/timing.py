@@ -9,10 +9,10 @@ from pathlib import Path
 import open_clip
 import torch
 
-from clip_voso.clip.backbone import Backbone, Identity, load_backbone
+from clip_voso.base.runtime import Runtime
 from clip_voso.clip.recipe import DEFAULT_BACKBONE
 from clip_voso.data.images import Preprocess
-from clip_voso.runtime import Runtime
+from clip_voso.features.clip.backbone import Backbone, Identity, load_backbone
 
 
 def describe(runtime: Runtime) -> None:

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from clip_voso.base.runtime import Runtime
 from clip_voso.cli.main import main
-from clip_voso.runtime import Runtime
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue_jay": (30, 60, 220), "green_frog": (40, 200, 60), "red_fox": (220, 40, 30)}

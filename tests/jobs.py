@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch.distributed
 
-from clip_voso import runs
 from clip_voso.cli.main import main
 from clip_voso.clip.losses import voso
 from clip_voso.clip.views import ViewMaker
+from clip_voso.train import runs
 
 calls = 0
 

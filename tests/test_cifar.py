@@ -10,15 +10,16 @@ from conftest import COLOURS, CPU, cli, refused
 from PIL import Image
 from safetensors.torch import load_file
 
-from clip_voso import Detector, VosoError, runs
+from clip_voso import Detector, VosoError
 from clip_voso.cifar import losses
 from clip_voso.cifar.augment import crop_and_flip
-from clip_voso.cifar.networks import Classifier
+from clip_voso.cifar.job import MEAN, STD
 from clip_voso.cifar.recipe import BASELINES, CifarRecipe, recipe_type
 from clip_voso.cifar.trainer import NetworkTrainer
-from clip_voso.cifar.training import MEAN, STD
 from clip_voso.detect.fitting import fit_temperature
 from clip_voso.detect.statistics import ClassStatistics
+from clip_voso.features.networks import Classifier
+from clip_voso.train import runs
 
 
 @pytest.fixture(scope="module")

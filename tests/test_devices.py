@@ -5,8 +5,8 @@ from conftest import cli
 from test_training import losses_of
 
 from clip_voso import Detector
+from clip_voso.base.runtime import best_precision
 from clip_voso.clip.trainer import PromptTrainer
-from clip_voso.runtime import best_precision
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -26,7 +26,7 @@ def test_half_precision_training_follows_fp32(precision, run, quick, tmp_path):
 
 
 def test_the_image_tower_compiles_as_one_graph(run):
-    from clip_voso.clip.vit import run_vit
+    from clip_voso.features.clip.vit import run_vit
 
     visual = Detector.load(run, device="cpu", precision="fp32").encoder.visual
     inputs = visual, torch.randn(2, 3, 32, 32), True, torch.randn(2, 24)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from sklearn.metrics import roc_auc_score
 
 from clip_voso import Detector, VosoError
-from clip_voso.clip.vision import ClipEncoder
+from clip_voso.features.clip.vision import ClipEncoder
 
 PROMPT_SCORES = ("voso", "msp", "mcm", "gl-mcm", "max-logit", "energy", "neglabel", "odin", "mahalanobis", "knn")
 
@@ -42,7 +42,9 @@ def forwards(monkeypatch):
 
 
 def test_zero_shot_scores_equal_stock_open_clips(backbone, paths, monkeypatch):
-    monkeypatch.setattr("clip_voso.clip.negatives.packaged_words", lambda kind: [f"{kind} {n}" for n in range(999)])
+    monkeypatch.setattr(
+        "clip_voso.features.clip.vocabulary.packaged_words", lambda kind: [f"{kind} {n}" for n in range(999)]
+    )
     model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{backbone}")
     names = [name.replace("_", " ") for name in COLOURS]
     with torch.no_grad():

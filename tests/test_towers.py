@@ -10,14 +10,20 @@ import torch.nn.functional as F
 from conftest import CPU, TINY_VIT, make_backbone
 
 from clip_voso import VosoError
-from clip_voso.clip.backbone import load_backbone, parse_backbone
-from clip_voso.clip.negatives import CLASS_TEMPLATE, WORD_TEMPLATES, embed_vocabulary, mine_negatives, mine_rivals
-from clip_voso.clip.prompt import class_prompts, initial_context
+from clip_voso.base.runtime import Runtime
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.text import TextTower
-from clip_voso.clip.vision import ClipEncoder
-from clip_voso.clip.vit import run_vit
-from clip_voso.runtime import Runtime
+from clip_voso.features.clip.backbone import load_backbone, parse_backbone
+from clip_voso.features.clip.prompt import class_prompts, initial_context
+from clip_voso.features.clip.text import TextTower
+from clip_voso.features.clip.vision import ClipEncoder
+from clip_voso.features.clip.vit import run_vit
+from clip_voso.features.clip.vocabulary import (
+    CLASS_TEMPLATE,
+    WORD_TEMPLATES,
+    embed_vocabulary,
+    mine_negatives,
+    mine_rivals,
+)
 
 NAMES = ["dog", "hot dog", "hot dog stand", "dog", "jack-o'-lantern", "wow!", *(f"thing number {n}" for n in range(70))]
 
@@ -96,7 +102,7 @@ def test_template_ensembles_equal_open_clips(backbone):
 
 def test_negatives_are_the_words_least_like_the_classes(backbone, monkeypatch):
     words = {kind: [f"{kind} {n}" for n in range(700)] for kind in WORD_TEMPLATES}
-    monkeypatch.setattr("clip_voso.clip.negatives.packaged_words", words.get)
+    monkeypatch.setattr("clip_voso.features.clip.vocabulary.packaged_words", words.get)
     tower = TextTower(load_backbone(backbone), CPU)
     classes = tower.embed_templates(NAMES, [CLASS_TEMPLATE])
     weed = tower.embed_templates(["weed"], [CLASS_TEMPLATE])

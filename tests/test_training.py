@@ -216,7 +216,7 @@ def test_bad_input_is_refused_before_any_encoding(run, quick, data, tmp_path, en
 def test_trackers_get_the_metrics(quick, tmp_path, monkeypatch):
     from accelerate.tracking import GeneralTracker
 
-    from clip_voso.clip.training import train_prompt
+    from clip_voso.clip.job import train_prompt
     from clip_voso.data.sources import open_source
 
     logged = []

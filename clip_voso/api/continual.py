@@ -7,13 +7,13 @@ import torch
 
 from clip_voso.api.detector import Detector
 from clip_voso.clip.recipe import DEFAULT_TEMPLATE
-from clip_voso.clip.vision import ClipEncoder
 from clip_voso.continual.study import Labelled, Study, check_splits, run_study
 from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source
 from clip_voso.data.selection import select_images
-from clip_voso.detect.encoder import Head
 from clip_voso.detect.fitting import labelled_features
+from clip_voso.features.clip.vision import ClipEncoder
+from clip_voso.features.encoder import Head
 
 
 def study_forgetting(

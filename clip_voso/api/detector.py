@@ -10,23 +10,23 @@ from torch import nn
 
 from clip_voso.api.learning import blank_detector, learn, source_of
 from clip_voso.api.loading import load_detector
-from clip_voso.clip.coop_file import read_coop_context
+from clip_voso.base.errors import VosoError
+from clip_voso.base.plugins import find
+from clip_voso.base.runtime import Runtime
 from clip_voso.clip.detectors import load_templates, negative_state, prompt_origin, text_detector
 from clip_voso.clip.recipe import DEFAULT_BACKBONE, DEFAULT_TEMPLATE, PromptRecipe
-from clip_voso.clip.vision import ClipEncoder, open_encoder
 from clip_voso.data.classes import ClassList, load_classes
+from clip_voso.data.coop_file import read_coop_context
 from clip_voso.data.images import Preprocess
 from clip_voso.data.samples import Source
 from clip_voso.data.sources import open_source
 from clip_voso.detect import detector as core
-from clip_voso.detect.classifier import ClassifierEncoder
 from clip_voso.detect.detector import ImageLike
 from clip_voso.detect.fitting import calibrate, fit_state
 from clip_voso.detect.scores import SCORES, Score
 from clip_voso.detect.threshold import images_needed
-from clip_voso.errors import VosoError
-from clip_voso.plugins import find
-from clip_voso.runtime import Runtime
+from clip_voso.features.classifier import ClassifierEncoder
+from clip_voso.features.clip.vision import ClipEncoder, open_encoder
 
 Classes = str | Path | Sequence[str] | ClassList
 Where = Runtime | torch.device | str | None

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from clip_voso.api.detector import Detector
-from clip_voso.console import warn
+from clip_voso.base.console import warn
+from clip_voso.base.plugins import find
 from clip_voso.data.samples import Source
-from clip_voso.detect.comparison import Comparison, compare
-from clip_voso.detect.evaluation import Entrant, run_set
 from clip_voso.detect.scores import SCORES
-from clip_voso.plugins import find
+from clip_voso.evaluate.comparison import Comparison, compare
+from clip_voso.evaluate.passes import Entrant, run_set
 
 USUAL_SCORES = "msp", "mcm", "max-logit", "energy"
 

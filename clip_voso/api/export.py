@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from clip_voso.clip.coop_file import write_coop_context
-from clip_voso.console import warn
+from clip_voso.base.console import warn
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import atomic
+from clip_voso.base.plugins import needs_of
+from clip_voso.data.coop_file import write_coop_context
 from clip_voso.detect.detector import Detector
-from clip_voso.errors import VosoError
-from clip_voso.files import atomic
-from clip_voso.plugins import needs_of
 
 ONNX_VERSION = 1
 

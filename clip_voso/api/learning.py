@@ -7,16 +7,16 @@ from pathlib import Path
 
 import torch
 
+from clip_voso.base.errors import VosoError
 from clip_voso.clip.detectors import embed_names, negative_state
-from clip_voso.clip.vision import ClipEncoder
 from clip_voso.continual.slda import absorb, as_slda
 from clip_voso.data.classes import ClassList
 from clip_voso.data.corrections import open_labelled
 from clip_voso.data.samples import FileSlice, Sample, Source
 from clip_voso.detect.blend import blended_head, extend_blend
 from clip_voso.detect.detector import Detector, ImageLike, several, to_image
-from clip_voso.detect.encoder import Encoder, Head
-from clip_voso.errors import VosoError
+from clip_voso.features.clip.vision import ClipEncoder
+from clip_voso.features.encoder import Encoder, Head
 
 
 def blank_detector(encoder: Encoder) -> Detector:

@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
-from clip_voso.cifar.encoder import ResNetEncoder
-from clip_voso.clip.backbone import Identity
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import load_tensors
+from clip_voso.base.runtime import Runtime
 from clip_voso.clip.detectors import text_detector
-from clip_voso.clip.vision import ClipEncoder, open_encoder
 from clip_voso.data.classes import ClassList
 from clip_voso.data.images import Preprocess
 from clip_voso.detect.detector import DETECTOR_VERSION, Detector
-from clip_voso.detect.encoder import Encoder, Head
 from clip_voso.detect.threshold import Threshold
-from clip_voso.errors import VosoError
-from clip_voso.files import load_tensors
-from clip_voso.runs import DETECTOR_FILE
-from clip_voso.runtime import Runtime
+from clip_voso.features.clip.backbone import Identity
+from clip_voso.features.clip.vision import ClipEncoder, open_encoder
+from clip_voso.features.encoder import Encoder, Head
+from clip_voso.features.resnet import ResNetEncoder
+from clip_voso.train.runs import DETECTOR_FILE
 
 
 def load_detector(

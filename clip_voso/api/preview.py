@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.base.errors import VosoError
 from clip_voso.clip.recipe import DEFAULT_TEMPLATE, PromptRecipe
-from clip_voso.clip.vision import ClipEncoder, class_directions
 from clip_voso.data.samples import Source, lot
 from clip_voso.data.stream import decoded_batches
 from clip_voso.detect.detector import Detector
-from clip_voso.errors import VosoError
+from clip_voso.features.clip.vision import ClipEncoder, class_directions
 from clip_voso.voso.loss import soft_labels
 from clip_voso.voso.outliers import make_outliers
 from clip_voso.voso.settings import VosoSettings

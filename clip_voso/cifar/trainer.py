@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.base.console import progress
+from clip_voso.base.errors import VosoError
+from clip_voso.base.runtime import Runtime
 from clip_voso.cifar.augment import crop_and_flip
 from clip_voso.cifar.losses import LOSSES, Step
-from clip_voso.cifar.networks import Classifier
 from clip_voso.cifar.recipe import CifarRecipe
-from clip_voso.console import progress
 from clip_voso.data.images import Normalise
-from clip_voso.errors import VosoError
-from clip_voso.runs import Run
-from clip_voso.runtime import Runtime
+from clip_voso.features.networks import Classifier
+from clip_voso.train.runs import Run
 
 
 class DeviceData(NamedTuple):

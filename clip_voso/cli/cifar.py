@@ -16,7 +16,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from clip_voso.api.detector import Detector
-    from clip_voso.cifar.training import train_network
+    from clip_voso.cifar.job import train_network
     from clip_voso.data.sources import open_source
 
     inputs = options.training_inputs(args)

@@ -24,12 +24,12 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from clip_voso.api.continual import study_forgetting
     from clip_voso.api.detector import Detector
+    from clip_voso.base.files import claim_output, write_text
+    from clip_voso.base.runtime import Runtime
     from clip_voso.data.classes import load_classes
     from clip_voso.data.sources import open_source
-    from clip_voso.files import claim_output, write_text
     from clip_voso.report import plots
     from clip_voso.report.tables import print_study
-    from clip_voso.runtime import Runtime
 
     train, test = open_source(args.train, "train"), open_source(args.test)
     classes = load_classes(args.classes) if args.classes else None

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from clip_voso.base.errors import VosoError
 from clip_voso.cli import options
-from clip_voso.errors import VosoError
 
 KNOWN = "zero", "one", "two", "three", "four", "five"
 SHOTS, SPARE, TEST = 16, 5, 16  # Images of each digit
@@ -19,8 +19,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     import shlex
 
+    from clip_voso.base.console import say
     from clip_voso.cli.main import build_parser
-    from clip_voso.console import say
 
     out = args.out
     unfinished = out / ".clip-voso-demo"

@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from clip_voso.base.errors import VosoError
 from clip_voso.cli import options
-from clip_voso.errors import VosoError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -21,11 +21,11 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from clip_voso.api.evaluation import evaluate
-    from clip_voso.console import say
+    from clip_voso.base.console import say
+    from clip_voso.base.files import claim_output
+    from clip_voso.base.runtime import Runtime
     from clip_voso.data.sources import open_source
-    from clip_voso.files import claim_output
     from clip_voso.report.evaluation import OUTPUTS, write_evaluation
-    from clip_voso.runtime import Runtime
 
     id_source = open_source(args.id)
     ood_sources = {name: open_source(spec) for name, spec in named(args.ood, taken=("id", "mean")).items()}

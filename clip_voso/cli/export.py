@@ -18,9 +18,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from clip_voso.api.export import EXPORTERS
-    from clip_voso.console import say
-    from clip_voso.files import claim_output
-    from clip_voso.runtime import Runtime
+    from clip_voso.base.console import say
+    from clip_voso.base.files import claim_output
+    from clip_voso.base.runtime import Runtime
 
     claim_output(args.out, args.overwrite)
     detector = options.open_detector(args, Runtime.single("fp32", "cpu"), args.detector, args.score)

@@ -16,8 +16,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from clip_voso.api.detector import Detector
-    from clip_voso.console import say
-    from clip_voso.files import claim_output
+    from clip_voso.base.console import say
+    from clip_voso.base.files import claim_output
 
     claim_output(args.out, args.overwrite)
     Detector.from_coop(args.checkpoint, args.classes, backbone=args.backbone, name_position=args.name_position).save(

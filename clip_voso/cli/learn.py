@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from clip_voso.base.errors import VosoError
 from clip_voso.cli import options
 from clip_voso.clip.recipe import DEFAULT_BACKBONE
-from clip_voso.errors import VosoError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,14 +22,14 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from clip_voso.api.detector import Detector
     from clip_voso.api.learning import learn
-    from clip_voso.console import say
+    from clip_voso.base.console import say
+    from clip_voso.base.files import claim_output
+    from clip_voso.base.runtime import Runtime
     from clip_voso.data.classes import load_classes
     from clip_voso.data.corrections import open_labelled
     from clip_voso.data.sources import open_source
     from clip_voso.detect.fitting import calibrate
-    from clip_voso.files import claim_output
-    from clip_voso.runs import DETECTOR_FILE
-    from clip_voso.runtime import Runtime
+    from clip_voso.train.runs import DETECTOR_FILE
 
     if args.detector and args.out.resolve() in (
         Path(args.detector).resolve(),

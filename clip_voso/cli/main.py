@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from clip_voso.base.errors import VosoError
 from clip_voso.cli import (
     calibrate,
     cifar,
@@ -18,7 +19,6 @@ from clip_voso.cli import (
     shard,
     train,
 )
-from clip_voso.errors import VosoError
 
 COMMANDS = {
     "demo": demo,

@@ -5,13 +5,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clip_voso.base.errors import VosoError
+from clip_voso.base.settings import Settings
 from clip_voso.clip.recipe import DEFAULT_BACKBONE, DEFAULT_TEMPLATE
-from clip_voso.errors import VosoError
-from clip_voso.settings import Settings
 
 if TYPE_CHECKING:
     from clip_voso.api.detector import Detector
-    from clip_voso.runtime import Runtime
+    from clip_voso.base.runtime import Runtime
 
 SOURCE = "an image, folder, shards, URL, parquet file, hf:NAME:SPLIT, CSV or image list"
 CLASSES = "imagenet, or a file with a name or `folder,name` on each line"
@@ -65,9 +65,9 @@ def add_detector(parser: ArgumentParser, several: bool = False, scoring: bool = 
 def open_detector(args: Namespace, runtime: "Runtime", path: str | None, score: str | None = None) -> "Detector":
     """The detector that the options of `add_detector` describe."""
     from clip_voso.api.detector import Detector
+    from clip_voso.base.plugins import find
     from clip_voso.data.tables import read_lines
     from clip_voso.detect.scores import SCORES
-    from clip_voso.plugins import find
 
     if score:
         find("score", score, SCORES)  # A misspelling is caught before the model loads.
@@ -113,9 +113,9 @@ def recipe_overrides(args: Namespace, recipe_type: type[Settings]) -> dict[str, 
 
 def training_inputs(args: Namespace) -> dict[str, Any]:
     """The arguments that the options of `add_training` give either learner."""
+    from clip_voso.base.runtime import Runtime
     from clip_voso.data.classes import load_classes
     from clip_voso.data.sources import open_source
-    from clip_voso.runtime import Runtime
 
     return {
         "train": open_source(args.train, "train"),

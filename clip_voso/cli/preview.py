@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from clip_voso.base.errors import VosoError
 from clip_voso.cli import options
-from clip_voso.errors import VosoError
 
 MOST_IMAGES = 32
 
@@ -19,12 +19,12 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from clip_voso.api.preview import make_preview
-    from clip_voso.console import say
+    from clip_voso.base.console import say
+    from clip_voso.base.files import claim_output
+    from clip_voso.base.runtime import Runtime
     from clip_voso.data.classes import ClassList
     from clip_voso.data.sources import open_source
-    from clip_voso.files import claim_output
     from clip_voso.report import plots
-    from clip_voso.runtime import Runtime
 
     if args.count > MOST_IMAGES:
         raise VosoError(f"a sheet holds at most {MOST_IMAGES} images")

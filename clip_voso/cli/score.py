@@ -13,11 +13,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from clip_voso.console import say, warn
+    from clip_voso.base.console import say, warn
+    from clip_voso.base.files import claim_output
+    from clip_voso.base.runtime import Runtime
     from clip_voso.data.sources import open_source
     from clip_voso.detect.scoring import write_scores
-    from clip_voso.files import claim_output
-    from clip_voso.runtime import Runtime
 
     source = open_source(args.source)
     claim_output(args.out, args.overwrite)

@@ -16,11 +16,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from clip_voso.console import say
+    from clip_voso.base.console import say
+    from clip_voso.base.runtime import Runtime
     from clip_voso.data.classes import load_classes
     from clip_voso.data.shards import write_shards
     from clip_voso.data.sources import open_source
-    from clip_voso.runtime import Runtime
 
     source = open_source(args.source, "train")
     out = args.out or Path("data_shards") / re.sub(r"\W+", "-", "-".join(Path(source.name).parts[-2:])).strip("-")

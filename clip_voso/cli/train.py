@@ -15,6 +15,6 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     recipe = PromptRecipe.resolve(args.recipe, **options.recipe_overrides(args, PromptRecipe))
     inputs = options.training_inputs(args)
-    from clip_voso.clip.training import train_prompt
+    from clip_voso.clip.job import train_prompt
 
     train_prompt(recipe=recipe, bank=args.bank, **inputs)

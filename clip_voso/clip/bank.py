@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.base.console import progress, say
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import atomic, fingerprint, write_text
+from clip_voso.base.runtime import Runtime
 from clip_voso.clip.views import Rows, ViewMaker
-from clip_voso.console import progress, say
-from clip_voso.errors import VosoError
-from clip_voso.files import atomic, fingerprint, write_text
-from clip_voso.runtime import Runtime
 
 BANK_VERSION = 1
 BATCHES_PER_CHUNK = 8

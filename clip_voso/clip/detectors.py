@@ -9,16 +9,16 @@ import open_clip
 import torch
 from torch import Tensor
 
-from clip_voso.clip.negatives import CLASS_TEMPLATE, embed_vocabulary, mine_negatives, mine_rivals
-from clip_voso.clip.prompt import embed_classes
+from clip_voso.base.errors import VosoError
 from clip_voso.clip.recipe import DEFAULT_TEMPLATE, PromptRecipe
-from clip_voso.clip.text import TextTower
-from clip_voso.clip.vision import ClipEncoder
 from clip_voso.data.classes import ClassList
 from clip_voso.data.tables import read_lines
 from clip_voso.detect.blend import blended_head
 from clip_voso.detect.detector import Detector
-from clip_voso.errors import VosoError
+from clip_voso.features.clip.prompt import embed_classes
+from clip_voso.features.clip.text import TextTower
+from clip_voso.features.clip.vision import ClipEncoder
+from clip_voso.features.clip.vocabulary import CLASS_TEMPLATE, embed_vocabulary, mine_negatives, mine_rivals
 
 ENSEMBLES = {"openai": open_clip.OPENAI_IMAGENET_TEMPLATES, "simple": open_clip.SIMPLE_IMAGENET_TEMPLATES}
 

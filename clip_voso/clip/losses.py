@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from clip_voso.base.errors import unknown
+from clip_voso.base.plugins import needs, needs_of
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.errors import unknown
-from clip_voso.plugins import needs, needs_of
 from clip_voso.voso.loss import voso_loss
 from clip_voso.voso.outliers import Damage
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from clip_voso.errors import VosoError
-from clip_voso.settings import setting
+from clip_voso.base.errors import VosoError
+from clip_voso.base.settings import setting
 from clip_voso.voso.settings import TrainingSettings
 
 DEFAULT_BACKBONE = "ViT-B-16-quickgelu/openai"

@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from clip_voso.base.console import progress
+from clip_voso.base.errors import VosoError
 from clip_voso.clip.batches import Batch, Plan
 from clip_voso.clip.losses import Loss, Step
-from clip_voso.clip.packing import Tokens
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.text import TextTower
-from clip_voso.console import progress
 from clip_voso.detect.scores import unknown_logit
-from clip_voso.errors import VosoError
-from clip_voso.runs import Run
+from clip_voso.features.clip.packing import Tokens
+from clip_voso.features.clip.text import TextTower
+from clip_voso.train.runs import Run
 from clip_voso.voso.outliers import Damage
 
 # Tokens times width times depth that one backward pass may hold: about 3 GB in fp32 on a CPU.

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.base.errors import VosoError
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.vision import ClipEncoder, class_directions
 from clip_voso.data.classes import ClassList
 from clip_voso.data.images import UnreadableImage, decode
 from clip_voso.data.selection import ImageTable
 from clip_voso.data.stream import prefetch
-from clip_voso.errors import VosoError
+from clip_voso.features.clip.vision import ClipEncoder, class_directions
 from clip_voso.voso.outliers import draw_damage, mask_view, mix_view, noise_like
 
 VIEWS = "clean", "patches", "masked", "mixed"

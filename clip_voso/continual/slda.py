@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.console import say, warn
+from clip_voso.base.console import say, warn
+from clip_voso.base.errors import VosoError
 from clip_voso.data.classes import ClassList, canonical, named_labels, unlabelled
 from clip_voso.data.samples import Label, Source
 from clip_voso.data.stream import decoded_batches
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.fitting import MAX_NEIGHBOURS
 from clip_voso.detect.statistics import ClassStatistics
-from clip_voso.errors import VosoError
 
 ROWS_PER_UPDATE = 256  # An update touches the whole scatter matrix, however few its rows.
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.detect.encoder import Head
+from clip_voso.base.errors import VosoError
 from clip_voso.detect.statistics import ClassStatistics
-from clip_voso.errors import VosoError
+from clip_voso.features.encoder import Head
 
 IID_CHECKPOINTS = 5
 FINE_TUNING_EPOCHS = 10

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from clip_voso.base.errors import VosoError
 from clip_voso.data.samples import Part, Sample, Source
-from clip_voso.errors import VosoError
 
 SEVERITIES = 5
 ROWS_PER_PART = 1000

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
+from clip_voso.base.errors import VosoError
 from clip_voso.data.samples import Label, Source
 from clip_voso.data.tables import SEPARATORS, read_rows, read_text
-from clip_voso.errors import VosoError
 
 ID_HEADERS = "folder", "directory", "wnid", "synset", "id", "index", "label", "class"
 NAME_HEADERS = "name", "class name", "description", "label", "class"

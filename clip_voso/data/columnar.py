@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clip_voso.base.errors import VosoError
 from clip_voso.data.samples import FileSlice, Part, Sample, Source
-from clip_voso.errors import VosoError
 
 IMAGE_COLUMNS = "image", "img", "jpg", "jpeg", "png", "webp"
 LABEL_COLUMNS = "label", "fine_label", "labels", "cls", "class", "category"

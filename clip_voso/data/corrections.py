@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from clip_voso.console import say
+from clip_voso.base.console import say
+from clip_voso.base.errors import VosoError
 from clip_voso.data.classes import ClassList, canonical
 from clip_voso.data.lists import read_table, source_of
 from clip_voso.data.samples import Source
 from clip_voso.data.sources import open_source
 from clip_voso.data.tables import read_text
-from clip_voso.errors import VosoError
 
 SCORE_COLUMNS = "key", "classindex", "classname", "score"
 

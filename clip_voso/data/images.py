@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from clip_voso.errors import VosoError
+from clip_voso.base.errors import VosoError
 
 MAX_ASPECT = 64
 

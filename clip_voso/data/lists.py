@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from clip_voso.base.errors import VosoError
 from clip_voso.data.classes import canonical
 from clip_voso.data.folders import has_image_suffix, is_clutter
 from clip_voso.data.samples import FileSlice, Label, Sample, Source
 from clip_voso.data.tables import SEPARATORS, read_rows, read_text
-from clip_voso.errors import VosoError
 
 # In order of preference, without case, spaces or punctuation.
 PATH_COLUMNS = (

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from clip_voso.errors import VosoError
+from clip_voso.base.errors import VosoError
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.5

@@ -16,14 +16,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clip_voso.console import progress, warn
+from clip_voso.base.console import progress, warn
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import atomic, fingerprint
+from clip_voso.base.runtime import Runtime
 from clip_voso.data.classes import ClassList
 from clip_voso.data.images import UnreadableImage, decode
 from clip_voso.data.samples import FileSlice, Part, Sample, Source, digest, lot
 from clip_voso.data.stream import batched, prefetch, report_unreadable
-from clip_voso.errors import VosoError
-from clip_voso.files import atomic, fingerprint
-from clip_voso.runtime import Runtime
 
 SCHEMA = pa.schema(
     {"key": pa.large_string(), "label": pa.large_string(), "lot": pa.int64()}

@@ -11,15 +11,15 @@ from typing import Any
 import webdataset
 from PIL import Image
 
-from clip_voso.console import progress, warn
+from clip_voso.base.console import progress, warn
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import atomic, write_text
 from clip_voso.data.classes import ClassList
 from clip_voso.data.folders import IMAGE_SUFFIXES
 from clip_voso.data.images import UnreadableImage, decode
 from clip_voso.data.samples import FileSlice, Label, Sample, Source, count_of, lot
 from clip_voso.data.stream import prefetch, report_unreadable
 from clip_voso.data.tars import KEY_FIELD, MANIFEST, MANIFEST_FORMAT, MANIFEST_VERSION, SHARD_PREFIX, read_manifest
-from clip_voso.errors import VosoError
-from clip_voso.files import atomic, write_text
 
 
 def write_shards(

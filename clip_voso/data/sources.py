@@ -6,6 +6,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
+from clip_voso.base.errors import VosoError
 from clip_voso.data.arrays import open_npy, open_svhn
 from clip_voso.data.columnar import open_hub_dataset, open_parquet
 from clip_voso.data.folders import is_image, open_folder
@@ -13,7 +14,6 @@ from clip_voso.data.lists import open_list
 from clip_voso.data.remote import is_url, shown
 from clip_voso.data.samples import FileSlice, Sample, Source, count_of
 from clip_voso.data.tars import TAR_SUFFIXES, is_shard_folder, open_shard_folder, open_shards
-from clip_voso.errors import VosoError
 
 SINGLE_FILE_READERS: dict[str, Callable[[Path], Source]] = {
     ".csv": open_list,

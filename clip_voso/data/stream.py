@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from clip_voso.console import progress, warn
+from clip_voso.base.console import progress, warn
+from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Preprocess, UnreadableImage, decode
 from clip_voso.data.samples import Label, Sample, Source, count_of, digest
-from clip_voso.runtime import Runtime
 
 T = TypeVar("T")
 U = TypeVar("U")

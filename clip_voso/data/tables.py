@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from clip_voso.errors import VosoError
+from clip_voso.base.errors import VosoError
 
 MAX_TEXT_BYTES = 2**29
 SEPARATORS = ",;\t|"

@@ -12,11 +12,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import check_version
 from clip_voso.data.folders import has_image_suffix, is_clutter
 from clip_voso.data.remote import Download, Refused, is_url, shown
 from clip_voso.data.samples import MAX_IMAGE_BYTES, FileSlice, Label, Part, Sample, Source
-from clip_voso.errors import VosoError
-from clip_voso.files import check_version
 
 MANIFEST = "manifest.json"
 MANIFEST_FORMAT = "clip-voso shards"

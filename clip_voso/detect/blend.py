@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.detect.encoder import Head
-from clip_voso.detect.metrics import Ranking
 from clip_voso.detect.statistics import ClassStatistics
+from clip_voso.evaluate.metrics import Ranking
+from clip_voso.features.encoder import Head
 
 FOLDS = 5
 MOST_VALIDATION_IMAGES = 4000

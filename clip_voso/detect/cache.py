@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from clip_voso.detect.encoder import Encoded, Encoder
-from clip_voso.files import load_tensors, save_tensors
+from clip_voso.base.files import load_tensors, save_tensors
+from clip_voso.features.encoder import Encoded, Encoder
 
 CACHE_VERSION = 1
 

@@ -10,18 +10,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from clip_voso.console import warn
+from clip_voso.base.console import warn
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import save_tensors
+from clip_voso.base.plugins import find, needs_of
 from clip_voso.data.classes import ClassList
 from clip_voso.data.images import UnreadableImage, decode, to_rgb
 from clip_voso.data.samples import FileSlice, Sample
 from clip_voso.data.stream import batched
 from clip_voso.detect.cache import encode_cached
-from clip_voso.detect.encoder import Encoder, Head
 from clip_voso.detect.scores import SCORES, Evidence, Score
 from clip_voso.detect.threshold import Threshold
-from clip_voso.errors import VosoError
-from clip_voso.files import save_tensors
-from clip_voso.plugins import find, needs_of
+from clip_voso.features.encoder import Encoder, Head
 
 DETECTOR_VERSION = 1
 LACKING = {

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.console import say, warn
+from clip_voso.base.console import say, warn
+from clip_voso.base.errors import VosoError
 from clip_voso.data.samples import Source
 from clip_voso.data.stream import decoded_batches
 from clip_voso.detect.cache import encode_cached
 from clip_voso.detect.detector import Detector
-from clip_voso.detect.encoder import Encoder
 from clip_voso.detect.statistics import ClassStatistics
 from clip_voso.detect.threshold import Threshold, images_needed
-from clip_voso.errors import VosoError
+from clip_voso.features.encoder import Encoder
 
 D = TypeVar("D", bound=Detector)
 

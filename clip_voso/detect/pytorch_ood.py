@@ -5,9 +5,9 @@ from PIL import Image
 from pytorch_ood.api import Detector as TheirDetector
 from torch import Tensor
 
+from clip_voso.base.plugins import needs_of
 from clip_voso.data.images import Normalise, Preprocess, to_rgb
 from clip_voso.detect.detector import Detector
-from clip_voso.plugins import needs_of
 
 
 class Transform:

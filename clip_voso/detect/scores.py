@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.detect.encoder import Encoder, Head
-from clip_voso.plugins import needs
+from clip_voso.base.plugins import needs
+from clip_voso.features.encoder import Encoder, Head
 
 ODIN_TEMPERATURE = 1000
 ODIN_STEP = 0.0014

@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import atomic
 from clip_voso.data.samples import Source
 from clip_voso.data.stream import batched, decoded_batches
 from clip_voso.data.tables import csv_text
 from clip_voso.detect.detector import Detector
-from clip_voso.errors import VosoError
-from clip_voso.files import atomic
 
 COLUMNS = "key", "class_index", "class_name", "score", "is_id"
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.detect.encoder import Head
+from clip_voso.features.encoder import Head
 
 
 @dataclass

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from clip_voso.errors import VosoError
+from clip_voso.base.errors import VosoError
 
 
 @dataclass(frozen=True)

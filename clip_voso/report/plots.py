@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from clip_voso.detect.comparison import Row
-from clip_voso.detect.metrics import Ranking, reliability
-from clip_voso.files import atomic
+from clip_voso.base.files import atomic
+from clip_voso.evaluate.comparison import Row
+from clip_voso.evaluate.metrics import Ranking, reliability
 
 # Users' names stay text, even with a $ in them.
 STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}

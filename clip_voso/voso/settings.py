@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clip_voso.settings import Settings, setting
+from clip_voso.base.settings import Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from open_clip import convert_weights_to_lp
 from torch import Tensor
 
-from clip_voso.clip.backbone import Backbone, load_backbone, parse_backbone
-from clip_voso.clip.gradcam import gradient_saliency
-from clip_voso.clip.text import TextTower
-from clip_voso.clip.vit import fuse_quick_gelu, is_plain_vit, run_vit
-from clip_voso.detect.encoder import Encoded, Encoder
-from clip_voso.runtime import Runtime
+from clip_voso.base.runtime import Runtime
+from clip_voso.features.clip.backbone import Backbone, load_backbone, parse_backbone
+from clip_voso.features.clip.gradcam import gradient_saliency
+from clip_voso.features.clip.text import TextTower
+from clip_voso.features.clip.vit import fuse_quick_gelu, is_plain_vit, run_vit
+from clip_voso.features.encoder import Encoded, Encoder
 from clip_voso.voso.regions import scale_by_rank
 
 

@@ -14,11 +14,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from clip_voso.console import say
-from clip_voso.errors import VosoError
-from clip_voso.files import load_tensors, save_tensors, write_text
-from clip_voso.runtime import Runtime
-from clip_voso.settings import Settings
+from clip_voso.base.console import say
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import load_tensors, save_tensors, write_text
+from clip_voso.base.runtime import Runtime
+from clip_voso.base.settings import Settings
 
 DETECTOR_FILE = "detector.safetensors"
 CHECKPOINT_VERSION = 1

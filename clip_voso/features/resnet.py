@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clip_voso.cifar.networks import make_trunk
+from clip_voso.base.files import tensor_fingerprint
+from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Preprocess
-from clip_voso.detect.encoder import Encoded, Encoder, Head
-from clip_voso.files import tensor_fingerprint
-from clip_voso.runtime import Runtime
+from clip_voso.features.encoder import Encoded, Encoder, Head
+from clip_voso.features.networks import make_trunk
 from clip_voso.voso.regions import enlarge, scale_min_max
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import tomli_w
 
-from clip_voso.errors import VosoError, unknown
+from clip_voso.base.errors import VosoError, unknown
 
 RECIPE_VERSION = 1
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clip_voso.errors import VosoError
-from clip_voso.files import atomic
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import atomic
 
 
 class _Inert:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from clip_voso.base.errors import VosoError
 from clip_voso.data.samples import Source
 from clip_voso.data.stream import Item, decoded_batches
 from clip_voso.detect.detector import Detector, Outputs
 from clip_voso.detect.scores import Score
-from clip_voso.errors import VosoError
 
 MISTAKES_KEPT = 8
 THUMBNAIL_SIDE = 112

@@ -8,9 +8,9 @@ from typing import Any
 import open_clip
 import torch
 
+from clip_voso.base.errors import VosoError, unknown
+from clip_voso.base.files import tensor_fingerprint
 from clip_voso.data.images import Preprocess
-from clip_voso.errors import VosoError, unknown
-from clip_voso.files import tensor_fingerprint
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from clip_voso.clip.packing import Tokens
+from clip_voso.base.errors import VosoError
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.text import TextTower, slot
-from clip_voso.errors import VosoError
+from clip_voso.features.clip.packing import Tokens
+from clip_voso.features.clip.text import TextTower, slot
 
 
 def initial_context(tower: TextTower, recipe: PromptRecipe, classes: int) -> Tensor:

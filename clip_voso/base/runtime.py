@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from clip_voso.errors import VosoError, unknown
+from clip_voso.base.errors import VosoError, unknown
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from clip_voso.errors import VosoError, unknown
+from clip_voso.base.errors import VosoError, unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
 

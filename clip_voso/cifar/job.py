@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clip_voso.cifar.encoder import ResNetEncoder
-from clip_voso.cifar.networks import Classifier
+from clip_voso.base.console import say, warn
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import tensor_fingerprint
+from clip_voso.base.plugins import find, needs_of
+from clip_voso.base.runtime import Runtime
 from clip_voso.cifar.recipe import CifarRecipe, recipe_type
 from clip_voso.cifar.trainer import DeviceData, NetworkTrainer
-from clip_voso.console import say, warn
 from clip_voso.data.classes import ClassList
 from clip_voso.data.images import Normalise, Preprocess
 from clip_voso.data.samples import Source, count_of
 from clip_voso.data.stream import decoded_batches
 from clip_voso.detect.detector import Detector
-from clip_voso.detect.encoder import Head
 from clip_voso.detect.fitting import feature_state, fit_temperature, labelled_features
 from clip_voso.detect.scores import SCORES
-from clip_voso.errors import VosoError
-from clip_voso.files import tensor_fingerprint
-from clip_voso.plugins import find, needs_of
-from clip_voso.runs import open_run
-from clip_voso.runtime import Runtime
-from clip_voso.training import choose_images, finish, held_out_source
+from clip_voso.features.encoder import Head
+from clip_voso.features.networks import Classifier
+from clip_voso.features.resnet import ResNetEncoder
+from clip_voso.train.runs import open_run
+from clip_voso.train.stages import choose_images, finish, held_out_source
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, as in the paper.
 MAX_PIXEL_BYTES = 2**33

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
-from clip_voso.console import say
+from clip_voso.base.console import say
+from clip_voso.base.files import tensor_fingerprint
 from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source
 from clip_voso.data.selection import Selection, select_images
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.fitting import calibrate
 from clip_voso.detect.threshold import images_needed
-from clip_voso.files import tensor_fingerprint
-from clip_voso.runs import DETECTOR_FILE, Run
+from clip_voso.train.runs import DETECTOR_FILE, Run
 from clip_voso.voso.settings import TrainingSettings
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from clip_voso.detect.evaluation import Entrant, SetResult
-from clip_voso.detect.metrics import Ranking, calibration_error, resample_weights
-from clip_voso.files import fingerprint
+from clip_voso.base.files import fingerprint
+from clip_voso.evaluate.metrics import Ranking, calibration_error, resample_weights
+from clip_voso.evaluate.passes import Entrant, SetResult
 
 MEAN = "mean"
 METRICS_VERSION = 1

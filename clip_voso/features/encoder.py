@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import fingerprint
+from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Normalise, Preprocess
-from clip_voso.errors import VosoError
-from clip_voso.files import fingerprint
-from clip_voso.runtime import Runtime
 
 
 class Encoded(NamedTuple):

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from open_clip.transformer import Transformer
 from torch import Tensor
 
-from clip_voso.clip.backbone import Backbone
-from clip_voso.clip.packing import Packed, Tokens, pack, token_count
-from clip_voso.errors import VosoError
-from clip_voso.runtime import Runtime
+from clip_voso.base.errors import VosoError
+from clip_voso.base.runtime import Runtime
+from clip_voso.features.clip.backbone import Backbone
+from clip_voso.features.clip.packing import Packed, Tokens, pack, token_count
 
 Layout = Packed | Tensor
 

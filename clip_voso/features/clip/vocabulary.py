@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clip_voso.clip.text import TextTower
-from clip_voso.console import progress
+from clip_voso.base.console import progress
+from clip_voso.base.files import cache_folder, fingerprint, load_tensors, save_tensors
 from clip_voso.data.stream import batched
-from clip_voso.files import cache_folder, fingerprint, load_tensors, save_tensors
+from clip_voso.features.clip.text import TextTower
 
 CLASS_TEMPLATE = "the nice {}."
 WORD_TEMPLATES = {"nouns": CLASS_TEMPLATE, "adjectives": "This is a {} photo.", "animals-and-food": CLASS_TEMPLATE}
@@ -23,7 +23,11 @@ CACHE_VERSION = 1
 
 
 def packaged_words(kind: str) -> list[str]:
-    return gzip.decompress((files("clip_voso.clip") / "words" / f"{kind}.txt.gz").read_bytes()).decode().splitlines()
+    return (
+        gzip.decompress((files("clip_voso.features.clip") / "words" / f"{kind}.txt.gz").read_bytes())
+        .decode()
+        .splitlines()
+    )
 
 
 def embed_vocabulary(tower: TextTower, share: float = 1.0) -> dict[str, Tensor]:

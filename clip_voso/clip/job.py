@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.base.console import say
+from clip_voso.base.errors import VosoError
+from clip_voso.base.plugins import find, needs_of
+from clip_voso.base.runtime import Runtime
 from clip_voso.clip.bank import open_bank
 from clip_voso.clip.batches import Plan, bank_batches, fresh_batches
 from clip_voso.clip.detectors import negative_state, prompt_origin, text_detector
 from clip_voso.clip.losses import LOSSES, inputs_of
-from clip_voso.clip.prompt import class_prompts, initial_context
 from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.clip.trainer import ClassEncoder, PromptTrainer
 from clip_voso.clip.views import VIEWS, Rows, ViewMaker
-from clip_voso.clip.vision import open_encoder
-from clip_voso.console import say
 from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source
 from clip_voso.detect.blend import blended_head, choose_blend
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.fitting import feature_state
 from clip_voso.detect.scores import SCORES
-from clip_voso.errors import VosoError
-from clip_voso.plugins import find, needs_of
-from clip_voso.runs import open_run
-from clip_voso.runtime import Runtime
-from clip_voso.training import choose_images, finish
+from clip_voso.features.clip.prompt import class_prompts, initial_context
+from clip_voso.features.clip.vision import open_encoder
+from clip_voso.train.runs import open_run
+from clip_voso.train.stages import choose_images, finish
 
 FEATURE_BLOCK = 4096
 

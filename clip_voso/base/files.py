@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from clip_voso.errors import VosoError
+from clip_voso.base.errors import VosoError
 
 
 @contextmanager

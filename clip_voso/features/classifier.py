@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import tensor_fingerprint
+from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Preprocess
-from clip_voso.detect.encoder import Encoded, Encoder, Head
-from clip_voso.errors import VosoError
-from clip_voso.files import tensor_fingerprint
-from clip_voso.runtime import Runtime
+from clip_voso.features.encoder import Encoded, Encoder, Head
 
 
 class ClassifierEncoder(Encoder):

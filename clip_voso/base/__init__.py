@@ -1,0 +1,1 @@
+"""What every layer uses: errors, safe files, the console, devices, settings and plug-ins."""

@@ -1,0 +1,1 @@
+"""Measuring detectors: metrics, intervals and comparisons."""

@@ -1,0 +1,1 @@
+"""From pixels to features: the encoders, one store and one stream."""
