@@ -1,12 +1,14 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import open_clip
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
-from clip_voso.data.images import Normalise, Preprocess, UnreadableImage, decode
+from clip_voso.data.images import Normalise, Preprocess, UnreadableImage, decode, is_plain_srgb, to_rgb
 
 MEAN, STD = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
 
@@ -33,6 +35,69 @@ def encoded(image, format="PNG", **options):
 )
 def test_every_mode_becomes_the_rgb_that_a_viewer_shows(data, colour):
     assert decode(data).getpixel((4, 4)) == pytest.approx(colour, abs=2)
+
+
+PICTURE = np.random.default_rng(0).integers(256, size=(6, 5, 3), dtype=np.uint8)
+
+
+def deep_png(values):
+    """Pillow cannot write 16-bit colour."""
+    height, width, channels = values.shape
+    header = struct.pack(">2I5B", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+
+
+def deep_tiff(values, compress):
+    height, width, _ = values.shape
+    body = zlib.compress(values.astype("<u2").tobytes()) if compress else values.astype("<u2").tobytes()
+    tags = {256: width, 257: height, 258: 16, 259: 8 if compress else 1, 262: 2, 273: 110, 277: 3, 279: len(body)}
+    entries = b"".join(struct.pack("<2H2I", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0\x08\0\0\0\x08\0" + entries + bytes(4) + body
+
+
+DEEP_FILES = {
+    "grey png": lambda v: deep_png(v[..., :1]),
+    "grey alpha png": lambda v: deep_png(np.dstack([v[..., :1], np.full((6, 5), 65535)])),
+    "grey tiff": lambda v: encoded(Image.fromarray(v[..., 0].astype(np.uint16)), "TIFF"),
+    "grey 32-bit tiff": lambda v: encoded(Image.fromarray(v[..., 0].astype(np.int32)), "TIFF"),
+    "grey float tiff": lambda v: encoded(Image.fromarray(v[..., 0].astype(np.float32)), "TIFF"),
+    "grey pgm": lambda v: b"P5 5 6 65535\n" + v[..., 0].astype(">u2").tobytes(),
+    "png": deep_png,
+    "alpha png": lambda v: deep_png(np.dstack([v, np.full((6, 5), 65535)])),
+    "tiff": lambda v: deep_tiff(v, False),
+    "deflated tiff": lambda v: deep_tiff(v, True),
+    "ppm": lambda v: b"P6 5 6 65535\n" + v.astype(">u2").tobytes(),
+}
+
+
+@pytest.mark.parametrize("kind", DEEP_FILES)
+def test_a_picture_is_the_same_at_every_bit_depth(kind):
+    expected = PICTURE[..., [0, 0, 0]] if kind.startswith("grey") else PICTURE
+    for bits in 8, 10, 12, 14, 16:
+        data = DEEP_FILES[kind]((PICTURE / 255 * (2**bits - 1)).round())
+        assert np.array_equal(decode(data), expected), bits
+        assert np.array_equal(to_rgb(Image.open(io.BytesIO(data))), expected)
+        assert not is_plain_srgb(data)
+
+
+def test_a_dark_picture_stretched_to_16_bits_stays_dark():
+    assert np.array_equal(decode(deep_png(PICTURE // 20 * np.uint16(257))), PICTURE // 20)
+
+
+def test_a_colour_profile_is_applied_unless_it_is_srgb_or_damaged():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    stored = Image.fromarray(PICTURE[..., ::-1])
+    for image in stored, stored.convert("RGBA"), stored.quantize():
+        data = encoded(image, icc_profile=swapped)
+        assert np.asarray(to_rgb(decode(data)), int) == pytest.approx(PICTURE, abs=1)
+        assert not is_plain_srgb(data)
+    assert decode(encoded(Image.new("RGBA", (1, 1)), icc_profile=swapped)).getpixel((0, 0)) == (255, 255, 255)
+    for profile in None, srgb, b"damaged":
+        data = encoded(Image.fromarray(PICTURE), icc_profile=profile)
+        assert np.array_equal(decode(data), PICTURE) and is_plain_srgb(data)
 
 
 def test_exif_rotation_is_applied():

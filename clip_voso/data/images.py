@@ -1,52 +1,18 @@
-"""The one image decoder, and the resizing that turns its output into a model's pixels."""
+"""From an image file to a model's input: the decoder's picture, resized and normalised."""
 
-import io
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from clip_voso.base.errors import VosoError
+from clip_voso.data.decoding import UnreadableImage, decode, is_plain_srgb, to_rgb
+
+__all__ = ["Normalise", "Preprocess", "UnreadableImage", "decode", "is_plain_srgb", "to_rgb"]
 
 MAX_ASPECT = 64
-
-
-class UnreadableImage(VosoError):
-    pass
-
-
-def decode(data: bytes, draft: bool = False) -> Image.Image:
-    """Upright RGB from an image file's bytes. `draft` only proves them readable, at a fraction of the cost."""
-    try:
-        image = Image.open(io.BytesIO(data))
-        if image.format == "EPS":  # Pillow would hand it to a PostScript interpreter.
-            raise ValueError("PostScript is a program, not an image")
-        if draft:
-            image.draft(None, (1, 1))
-        image.load()
-        return to_rgb(image)
-    except Image.UnidentifiedImageError as error:
-        raise UnreadableImage("not in an image format that Pillow reads" if data else "empty file") from error
-    except Exception as error:  # Pillow's plug-ins raise nearly anything on damaged files.
-        raise UnreadableImage(str(error) or type(error).__name__) from error
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    with suppress(Exception):  # Bad EXIF is no reason to lose good pixels.
-        if image.getexif().get(0x0112, 1) != 1:
-            image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image, dtype=np.float32)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        # What lies under transparent pixels is arbitrary, and viewers show white there.
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from clip_voso.data.images import UnreadableImage
+from clip_voso.data.decoding import UnreadableImage
 
 MAX_IMAGE_BYTES = 2**29
 
@@ -58,6 +58,8 @@ class Source:
     # The labels that occur, as far as they are known without reading the parts.
     known_labels: frozenset[Label] = frozenset()
     remote: bool = False
+    # Files that lie among the images and are not images.
+    skipped: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, name: str, samples: list[Sample]) -> "Source":
