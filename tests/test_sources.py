@@ -1,8 +1,11 @@
+import errno
 import io
 import json
+import os
 import pickle
 import shutil
 import tarfile
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -13,8 +16,10 @@ from scipy.io import savemat
 
 from clip_voso import VosoError
 from clip_voso.data.classes import ClassList, imagenet, load_classes
+from clip_voso.data.corrections import open_labelled
 from clip_voso.data.images import decode
 from clip_voso.data.selection import select_images
+from clip_voso.data.shards import write_shards
 from clip_voso.data.sources import open_source
 
 CLASSES = ClassList.of(list(COLOURS))
@@ -240,3 +245,93 @@ def test_shots_depend_on_the_seed_alone_and_only_they_are_decoded(shards, data, 
     assert first == chosen(shards) == chosen(shards / "clip-voso-00000{3,1,0,2}.tar")
     assert set(first) < set(chosen(shards, shots=4))
     assert set(first) != set(chosen(shards, seed=1))
+
+
+def test_every_image_format_gets_a_row_and_other_files_are_counted(data, tmp_path, capsys):
+    for name in "a.j2k", "a.pcx", "a.tga":
+        decode((data / "test/red_fox/00.png").read_bytes()).save(tmp_path / name)
+    for name in "a.hif", "b.xcf", "c.txt":
+        (tmp_path / name).write_text("no decoder")
+    assert keys(tmp_path) == ["a.hif", "a.j2k", "a.pcx", "a.tga"]
+    assert "passed over 2 files that are not images, such as b.xcf" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("heading", ["My pet classes", "label", "Class Name", "# pets", "Pets:", "category"])
+def test_a_heading_is_not_a_class(heading, tmp_path):
+    (tmp_path / "classes").write_text(f"{heading}\ncat\ndog\n")
+    assert load_classes(tmp_path / "classes") == ClassList(("cat", "dog"), ("cat", "dog"), (0, 1))
+    (tmp_path / "classes").write_text(f"{heading}\nfolder,prompt\ncat,pet cat\ndog,pet dog\n")
+    assert load_classes(tmp_path / "classes") == ClassList(("cat", "dog"), ("pet cat", "pet dog"), (0, 1))
+
+
+def test_classes_from_python_values():
+    assert load_classes({"a1": "cat", "a2": "dog"}) == ClassList(("a1", "a2"), ("cat", "dog"), (0, 1))
+    assert load_classes({7: "dog", np.int64(2): "cat"}) == ClassList(("cat", "dog"), ("cat", "dog"), (2, 7))
+    assert load_classes(np.array(["cat", "dog"])).names == ("cat", "dog")
+    assert load_classes(["cat"], fewest_classes=1).names == ("cat",)
+    for wrong in None, 3, b"cat", {"cat", "dog"}, [1, 2], ["cat", ""], {"a": None, "b": "dog"}, {1.5: "a", 2: "b"}:
+        with pytest.raises(VosoError, match="classes must"):
+            load_classes(wrong)
+
+
+def test_one_class_is_selected_only_when_allowed(tmp_path):
+    source = open_source(make_images(tmp_path / "one", {"cat": (0, 0, 0)}, 3, 0))
+    assert len(select_images(source, None, CPU, tmp_path, seed=0, fewest_classes=1).train) == 3
+    with pytest.raises(VosoError, match="single class"):
+        select_images(source, None, CPU, tmp_path, seed=0)
+
+
+def test_an_open_quote_never_swallows_rows(data, tmp_path):
+    def listed(*notes):
+        rows = [f"red_fox/0{number}.png,red_fox,{note}" for number, note in enumerate(notes)]
+        (tmp_path / "labels.csv").write_text("\n".join(["path,label,note", *rows]))
+        return keys(f"{tmp_path}/labels.csv::{data}/test")
+
+    assert len(listed("ok", '"two\nlines, closed"', '5" wide', "ok")) == 4
+    for notes in ("ok", '"blurred', "ok"), ("ok", '"blurred', "ok", '"dark', "ok"), ("ok", '"blurred', "ok", 'is 5"'):
+        with pytest.raises(VosoError, match="line 3: a quote opens"):
+            listed(*notes)
+
+
+def test_guesses_are_never_learned_whichever_columns_were_deleted(data, tmp_path):
+    def learned(*columns):
+        rows = {"key": ("red_fox/00.png", "red_fox/01.png"), "class_index": ("2", "2"), "score": ("1", "1")}
+        rows |= {"class_name": ("owl", "red fox"), "is_id": ("true", "true")}
+        lines = zip(*((column, *rows[column]) for column in columns), strict=True)
+        (tmp_path / "scores.csv").write_text("\n".join(map(",".join, lines)))
+        return [sample.label for sample in open_labelled(f"{tmp_path}/scores.csv::{data}/test", CLASSES).samples()]
+
+    assert (
+        learned("key", "class_index", "class_name") == learned("class_name", "key", "class_index", "is_id") == ["owl"]
+    )
+    for other in "score", "is_id":
+        with pytest.raises(VosoError, match="no class_index column"):
+            learned("key", "class_name", other)
+
+
+def test_sharding_spares_other_files_and_hides_folders(data, tmp_path):
+    (tmp_path / "clip-voso-backup.tar").write_text("the only copy")
+    for _ in range(2):
+        write_shards(open_source(data / "test/*/00.png"), tmp_path, overwrite=True)
+    assert (tmp_path / "clip-voso-backup.tar").read_text() == "the only copy"
+    assert sorted(keys(tmp_path)) == [f"{name}/00.png" for name in COLOURS]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.parametrize(
+    ("owner", "step", "calls"), [(tarfile.TarFile, "addfile", 20), (os, "fsync", 4), (Path, "replace", 7)]
+)
+def test_stopped_sharding_leaves_what_was_there(fault, owner, step, calls, shards, data, tmp_path, monkeypatch):
+    real, countdown = getattr(owner, step), iter(range(calls, -100, -1))
+
+    def failing(*args):
+        if not next(countdown):
+            raise fault
+        return real(*args)
+
+    out = shutil.copytree(shards, tmp_path / "out")
+    monkeypatch.setattr(owner, step, failing)
+    with pytest.raises(VosoError if isinstance(fault, OSError) else KeyboardInterrupt):
+        write_shards(open_source(data / "ood"), out, shard_size=5, overwrite=True)
+    assert {f.name: f.read_bytes() for f in out.iterdir()} == {f.name: f.read_bytes() for f in shards.iterdir()}

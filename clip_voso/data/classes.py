@@ -3,17 +3,23 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from clip_voso.base.errors import VosoError
 from clip_voso.data.samples import Label, Source
 from clip_voso.data.tables import SEPARATORS, read_rows, read_text
 
 ID_HEADERS = "folder", "directory", "wnid", "synset", "id", "index", "label", "class"
-NAME_HEADERS = "name", "class name", "description", "label", "class"
+NAME_HEADERS = "name", "class name", "prompt", "description", "label", "class"
+HEADING = re.compile(
+    r"#.*|.*:|(.* )?(classes|labels|categories|names)( .*)?"
+    r"|((class|label|category|folder) ?)?(name|id|list)?|species|breed|prompt|text|description"
+)
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,10 @@ class ClassList:
         classes = cls.of([named[number] for number in numbers], wording, numbered=not wording)
         return classes if _as_imagenet(classes.ids) else replace(classes, numbers=tuple(numbers))
 
-    def require_several(self, origin: str) -> "ClassList":
-        if len(self) < 2:
+    def require_several(self, origin: str, fewest: int = 2) -> "ClassList":
+        if len(self) < fewest:
             found = f"a single class ({self.ids[0]!r})" if self.ids else "no class"
-            raise VosoError(f"{origin} has {found}; a classifier needs at least two")
+            raise VosoError(f"{origin} has {found}" + ("; a classifier needs at least two" if fewest > 1 else ""))
         if repeated := [rows for rows in self._by_id.values() if len(rows) > 1]:
             raise VosoError(f"{origin} lists the class {self.ids[repeated[0][0]]!r} twice")
         return self
@@ -146,12 +152,38 @@ def imagenet() -> ClassList:
     return ClassList(tuple(ImageNetInfo("imagenet-1k").label_names()), IMAGENET_CLASSNAMES, tuple(range(1000)))
 
 
-def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:
-    """`imagenet`, a list of names, or a file with a name or `folder,name` on each line."""
+def load_classes(
+    spec: str | Path | Iterable[str] | Mapping[Any, str] | ClassList, *, fewest_classes: int = 2
+) -> ClassList:
+    """`imagenet`, a list of names, a dict of ids to names, or a file that holds any of those."""
     if isinstance(spec, ClassList):
         return spec
-    if not isinstance(spec, str | Path):
-        return ClassList.of(list(spec)).require_several("the class list")
+    if isinstance(spec, str | Path):
+        return _read_classes(spec).require_several(str(spec), fewest_classes)
+    return _given_classes(spec).require_several("classes", fewest_classes)
+
+
+def _given_classes(given: Any) -> ClassList:
+    if isinstance(given, bytes | Set) or not isinstance(given, Iterable):
+        raise VosoError(
+            f"classes must be a list of names, a dict of ids to names, a file or 'imagenet', not {type(given).__name__}"
+        )
+    names = list(given.values() if isinstance(given, Mapping) else given)
+    for name in names:
+        if not isinstance(name, str) or not name.strip():
+            raise VosoError(f"classes must hold names as text, but holds {name!r}")
+    names = [str(name) for name in names]
+    if not isinstance(given, Mapping):
+        return ClassList.of(names)
+    if not all(isinstance(key, str | Integral) for key in given):
+        raise VosoError("classes must have text or integers as its keys")
+    if all(isinstance(key, Integral) for key in given):
+        by_number = dict(sorted(zip(map(int, given), names, strict=True)))
+        return replace(ClassList.of(list(by_number.values())), numbers=tuple(by_number))
+    return ClassList.of(list(map(str, given)), names)
+
+
+def _read_classes(spec: str | Path) -> ClassList:
     if str(spec).lower() == "imagenet":
         return imagenet()
     path = Path(spec)
@@ -160,7 +192,7 @@ def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:
     text = read_text(path)
     lines = [name for line in text.splitlines() if (name := line.strip(f" {SEPARATORS}"))]
     if _as_imagenet(lines):
-        return ClassList.of(lines).require_several(str(path))
+        return ClassList.of(lines)
     separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
     rows = [
         (line, cells)
@@ -168,7 +200,7 @@ def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:
         if (cells := list(filter(None, row)))
     ]
     if all(len(row) == 1 for _, row in rows):
-        return ClassList.of([row[0] for _, row in rows]).require_several(str(path))
+        return ClassList.of([row[0] for _, row in rows])
     for line, row in rows:
         if len(row) == 1:
             raise VosoError(
@@ -176,7 +208,7 @@ def load_classes(spec: str | Path | Sequence[str] | ClassList) -> ClassList:
                 f"use one form throughout, and quote names that hold {separator!r}"
             )
     ids, names = [row[0] for _, row in rows], [", ".join(row[1:]) for _, row in rows]
-    return ClassList.of(ids, names).require_several(str(path))
+    return ClassList.of(ids, names)
 
 
 def _below_header(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
@@ -185,8 +217,10 @@ def _below_header(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str
         header = [canonical(cell) for cell in row]
         ids = [header.index(word) for word in ID_HEADERS if word in header][:1]
         names = [header.index(word) for word in NAME_HEADERS if word in header and [header.index(word)] != ids][:1]
-        if (ids and names) or (position == 0 and header[0] in ("name", "class", "class name") and not any(header[1:])):
+        if ids and names:
             return [(line, [cells[i] for i in ids + names if i < len(cells)]) for line, cells in rows[position + 1 :]]
+    while rows and all(HEADING.fullmatch(canonical(cell)) for cell in rows[0][1]):
+        rows = rows[1:]
     return rows
 
 

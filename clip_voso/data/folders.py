@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -10,9 +11,10 @@ from clip_voso.data.samples import FileSlice, Sample, Source
 
 # Some have no decoder in Pillow. They are listed so that they are reported as unreadable, not passed over.
 IMAGE_SUFFIXES = frozenset(
-    "avif bmp cr2 dng gif heic heif jfif jp2 jpe jpeg jpg jxl nef pbm pgm png ppm tif tiff webp".split()  # noqa: SIM905
+    """apng arw avif bmp cr2 cr3 dcm dds dib dng exr gif heic heif hif j2c j2k jfif jp2 jpc jpe jpeg jpf jpg jpx jxl mpo
+    nef orf pbm pcx pfm pgm png pnm ppm psd qoi raf rw2 sgi tga tif tiff webp""".split()  # noqa: SIM905
 )
-MAGIC_FORMATS = "JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP"
+MAGIC_FORMATS = "JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000"
 
 
 def has_image_suffix(name: str) -> bool:
@@ -20,7 +22,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 def is_image(path: str) -> bool:
@@ -32,16 +34,18 @@ def is_image(path: str) -> bool:
             return True
     except Image.DecompressionBombError:
         return True
-    except (OSError, ValueError):
+    except (OSError, ValueError, KeyError):
         return False
 
 
 def open_folder(folder: Path) -> Source:
-    samples = [
-        Sample(key, key.partition("/")[0] if "/" in key else None, FileSlice(path))
-        for key, path in _walk(str(folder.absolute()), "", ())
-    ]
-    return Source.of(str(folder), samples)
+    samples, skipped = [], []
+    for key, path in _walk(str(folder.absolute()), "", ()):
+        if is_image(path):
+            samples.append(Sample(key, key.partition("/")[0] if "/" in key else None, FileSlice(path)))
+        else:
+            skipped.append(key)
+    return replace(Source.of(str(folder), samples), skipped=tuple(skipped))
 
 
 def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, str]]:
@@ -54,5 +58,5 @@ def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[tupl
         key = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
         if entry.is_dir():
             yield from _walk(entry.path, f"{key}/", (*ancestors, real))
-        elif (entry.is_file() or not Path(entry.path).exists()) and is_image(entry.path):
+        elif entry.is_file() or not Path(entry.path).exists():
             yield key, entry.path

@@ -21,7 +21,7 @@ from clip_voso.base.errors import VosoError
 from clip_voso.base.files import atomic, fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.data.classes import ClassList
-from clip_voso.data.images import UnreadableImage, decode
+from clip_voso.data.decoding import UnreadableImage, decode
 from clip_voso.data.samples import FileSlice, Part, Sample, Source, digest, lot
 from clip_voso.data.stream import batched, prefetch, report_unreadable
 
@@ -79,6 +79,7 @@ def select_images(
     shots: int = 0,
     hold_out: int = 0,
     fewest_held_out: int = 1,
+    fewest_classes: int = 2,
 ) -> Selection:
     """Take `shots` images of each class (0: all), and hold out at most `hold_out` others.
 
@@ -96,7 +97,7 @@ def select_images(
 
     spellings = table["label"].chunk(0).dictionary_encode()
     found = [json.loads(text) for text in spellings.dictionary.to_pylist()]
-    classes = classes or ClassList.found_in(source, found).require_several(source.name)
+    classes = classes or ClassList.found_in(source, found).require_several(source.name, fewest_classes)
     labels = np.array(list(map(classes.matcher(source), found)))[spellings.indices.to_numpy()]
     images = ImageTable(table, labels, np.full(len(labels), UNCHECKED))
 
@@ -109,8 +110,9 @@ def select_images(
 
     unreadable = table["key"].take(np.flatnonzero(images.digests == UNREADABLE)).to_pylist()
     counts = np.bincount(labels[train], minlength=len(classes))
-    if np.count_nonzero(counts) < 2:
-        raise VosoError(f"{source.name} has readable images of fewer than two classes")
+    if np.count_nonzero(counts) < fewest_classes:
+        found_in = "fewer than two classes" if fewest_classes > 1 else "no class"
+        raise VosoError(f"{source.name} has readable images of {found_in}")
     if unreadable:
         warn(f"{len(unreadable)} unreadable images of {source.name} are left out")
     if short := np.count_nonzero(counts < max(shots, 1)):

@@ -2,24 +2,34 @@
 
 import io
 import json
+import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import webdataset
 from PIL import Image
 
-from clip_voso.base.console import progress, warn
+from clip_voso.base.console import progress, say, warn
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import atomic, write_text
 from clip_voso.data.classes import ClassList
+from clip_voso.data.decoding import UnreadableImage, decode
 from clip_voso.data.folders import IMAGE_SUFFIXES
-from clip_voso.data.images import UnreadableImage, decode
 from clip_voso.data.samples import FileSlice, Label, Sample, Source, count_of, lot
 from clip_voso.data.stream import prefetch, report_unreadable
-from clip_voso.data.tars import KEY_FIELD, MANIFEST, MANIFEST_FORMAT, MANIFEST_VERSION, SHARD_PREFIX, read_manifest
+from clip_voso.data.tars import (
+    KEY_FIELD,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    MANIFEST_VERSION,
+    OWN_SHARDS,
+    SHARD_PREFIX,
+    read_manifest,
+)
 
 
 def write_shards(
@@ -32,56 +42,112 @@ def write_shards(
     overwrite: bool = False,
     threads: int = 4,
 ) -> dict[str, Any]:
-    """Write the shards and return their manifest. The manifest comes last, and marks them as finished."""
-    if (out / MANIFEST).exists() and not overwrite:
-        raise VosoError(f"{out} already holds shards; choose another --out, or pass --overwrite")
-    if foreign := [path for path in out.glob("*.tar") if not path.name.startswith(SHARD_PREFIX)]:
-        raise VosoError(f"{out} holds other shards, such as {foreign[0].name}; choose another --out")
-    if (out / MANIFEST).exists() and not read_manifest(str(out)):
-        raise VosoError(f"{out / MANIFEST} is not a clip-voso manifest; choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
-
-    with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
-        samples = sorted(_on_disk(source, Path(scratch) / "images"), key=lambda sample: lot(seed, sample.key))
-        numbers, ids = _numbering(source, {sample.label for sample in samples}, classes)
-        shards, unreadable = {}, []
-        with progress("writing shards", len(samples)) as advance:
-            for start in range(0, len(samples), shard_size):
-                run = samples[start : start + shard_size]
-                name = f"{SHARD_PREFIX}{start // shard_size:06d}.tar"
-                with atomic(Path(scratch) / name) as path, path.open("wb") as file:
-                    writer = webdataset.TarWriter(file, encoder=False, mtime=0)
-                    for index, (sample, data, error) in enumerate(prefetch(_load, run, threads), start):
-                        if error:  # It is kept, so that scoring the shards still gives it a row.
-                            report_unreadable(source.name, sample.key, error)
-                            unreadable.append(sample.key)
-                        record = {"__key__": f"{index:09d}", _extension(data): data}
-                        record["json"] = json.dumps({KEY_FIELD: sample.key}).encode()
-                        if sample.label is not None:
-                            record["cls"] = str(numbers[sample.label]).encode()
-                        writer.write(record)
-                        advance(1)
-                    writer.close()
-                shards[name] = len(run)
-
-        counts = Counter(numbers[sample.label] for sample in samples if sample.label is not None)
-        manifest = {
-            "format": MANIFEST_FORMAT,
-            "version": MANIFEST_VERSION,
-            "count": len(samples),
-            "classes": [{"label": n, **ids.get(n, {"id": None}), "count": counts[n]} for n in sorted(counts)],
-            "shards": shards,
-            "unreadable": sorted(unreadable),
-        }
-        (out / MANIFEST).unlink(missing_ok=True)  # Earlier shards go only now that the new ones are whole.
-        for old in out.glob(f"{SHARD_PREFIX}*.tar"):
-            old.unlink()
-        for name in shards:
-            (Path(scratch) / name).replace(out / name)
-        write_text(out / MANIFEST, json.dumps(manifest, indent=1))
-    if unreadable:
-        warn(f"{len(unreadable)} of {len(samples)} images are unreadable; {MANIFEST} lists them")
+    """Write the shards and return their manifest. If anything stops it, `out` is left as it was."""
+    replaced = _files_to_replace(out, overwrite)
+    created = [folder for folder in (out, *out.parents) if not folder.exists()]
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
+            manifest = _write(source, Path(scratch), classes, shard_size, seed, threads)
+            if clash := [name for name in manifest["shards"] if name not in replaced and (out / name).exists()]:
+                raise VosoError(f"{out / clash[0]} is in the way, and {MANIFEST} does not list it; move it")
+            (old := Path(scratch) / "old").mkdir()
+            arriving = [(Path(scratch) / name, out / name) for name in (*manifest["shards"], MANIFEST)]
+            _move_all_or_none([*((out / name, old / name) for name in replaced), *arriving])
+    except BaseException as error:
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+        if isinstance(error, KeyboardInterrupt):
+            say(f"interrupted; {out} is as it was")
+        if isinstance(error, OSError):
+            raise VosoError(f"cannot write shards to {out}: {error.strerror or error}") from error
+        raise
+    if unreadable := manifest["unreadable"]:
+        warn(f"{len(unreadable)} of {manifest['count']} images are unreadable; {MANIFEST} lists them")
     return manifest
+
+
+def _files_to_replace(out: Path, overwrite: bool) -> list[str]:
+    """What an earlier `shard` wrote in `out`, its manifest first. No other file is ever touched."""
+    if (out / MANIFEST).exists():
+        if not (manifest := read_manifest(str(out))):
+            raise VosoError(f"{out / MANIFEST} is not a clip-voso manifest; choose another --out")
+        names = [MANIFEST, *(name for name in manifest["shards"] if (out / name).exists())]
+    elif foreign := [path for path in out.glob("*.tar") if not path.name.startswith(SHARD_PREFIX)]:
+        raise VosoError(f"{out} holds other shards, such as {foreign[0].name}; choose another --out")
+    else:
+        names = [path.name for path in out.glob(OWN_SHARDS)]
+    if names and not overwrite:
+        raise VosoError(f"{out} already holds shards; choose another --out, or pass --overwrite")
+    return names
+
+
+def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:
+    begun = []
+    try:
+        for origin, target in moves:
+            begun.append((origin, target))
+            origin.replace(target)
+    except BaseException:
+        for origin, target in reversed(begun):
+            if not origin.exists():
+                target.replace(origin)
+        raise
+
+
+def _write(
+    source: Source, folder: Path, classes: ClassList | None, shard_size: int, seed: int, threads: int
+) -> dict[str, Any]:
+    samples = _without_private_folders(list(_on_disk(source, folder / "images")))
+    samples.sort(key=lambda sample: lot(seed, sample.key))
+    numbers, ids = _numbering(source, {sample.label for sample in samples}, classes)
+    shards, unreadable = {}, []
+    with progress("writing shards", len(samples)) as advance:
+        for start in range(0, len(samples), shard_size):
+            run = samples[start : start + shard_size]
+            name = f"{SHARD_PREFIX}{start // shard_size:06d}.tar"
+            with _synced(folder / name) as file, webdataset.TarWriter(file, encoder=False, mtime=0) as writer:
+                for index, (sample, data, error) in enumerate(prefetch(_load, run, threads), start):
+                    if error:  # It is kept, so that scoring the shards still gives it a row.
+                        report_unreadable(source.name, sample.key, error)
+                        unreadable.append(sample.key)
+                    record = {"__key__": f"{index:09d}", _extension(data): data}
+                    record["json"] = json.dumps({KEY_FIELD: sample.key}).encode()
+                    if sample.label is not None:
+                        record["cls"] = str(numbers[sample.label]).encode()
+                    writer.write(record)
+                    advance(1)
+            shards[name] = len(run)
+
+    counts = Counter(numbers[sample.label] for sample in samples if sample.label is not None)
+    manifest = {
+        "format": MANIFEST_FORMAT,
+        "version": MANIFEST_VERSION,
+        "count": len(samples),
+        "classes": [{"label": n, **ids.get(n, {"id": None}), "count": counts[n]} for n in sorted(counts)],
+        "shards": shards,
+        "unreadable": sorted(unreadable),
+    }
+    with _synced(folder / MANIFEST) as file:
+        file.write(json.dumps(manifest, indent=1).encode())
+    return manifest
+
+
+@contextmanager
+def _synced(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _without_private_folders(samples: list[Sample]) -> list[Sample]:
+    """Shards get shared, so a key that leads out of its source keeps only what tells it from the others."""
+    outside = {sample.key: sample.key.split("/") for sample in samples if re.match(r"/|\.\./|\w:/", sample.key)}
+    shared = len(os.path.commonprefix([parts[:-1] for parts in outside.values()]))  # noqa: RUF071
+    keys = {key: "/".join(parts[shared:]).lstrip("/") for key, parts in outside.items()}
+    return [sample._replace(key=keys.get(sample.key, sample.key)) for sample in samples]
 
 
 def _on_disk(source: Source, spill: Path) -> Iterator[Sample]:

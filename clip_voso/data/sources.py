@@ -6,6 +6,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
+from clip_voso.base.console import say
 from clip_voso.base.errors import VosoError
 from clip_voso.data.arrays import open_npy, open_svhn
 from clip_voso.data.columnar import open_hub_dataset, open_parquet
@@ -32,6 +33,8 @@ def open_source(spec: str | Path, default_split: str = "test") -> Source:
     known = count_of(source.parts)
     if known == 0 or (known is None and next(source.samples(), None) is None):
         raise VosoError(f"{source.name} holds no images")
+    if source.skipped:
+        say(f"{source.name}: passed over {len(source.skipped)} files that are not images, such as {source.skipped[0]}")
     return source
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,25 @@ def read_lines(path: Path) -> list[str]:
 
 def read_rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
     """The rows that hold anything, with their line numbers."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    lines = list(io.StringIO(text, newline=None))
+    parse = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    reader, start, width = parse(lines), 0, 0
+    rows = []
     try:
-        rows = [(reader.line_num, [_unguard(cell.strip()) for cell in row]) for row in reader]
+        for cells in reader:
+            if reader.line_num > start + 1:  # A cell may hold line breaks, but not an unclosed quote or whole rows.
+                list(parse(lines[start : reader.line_num], strict=True))
+                inner = [line for cell in cells for line in cell.strip().splitlines()[1:]]
+                if any(line.count(separator) + 1 >= max(width, len(cells)) for line in inner):
+                    raise csv.Error
+            row = [_unguard(cell.strip()) for cell in cells]
+            if any(row) and not row[0].startswith(("sep=", "```")):
+                rows.append((start + 1, row))
+                width = len(row)
+            start = reader.line_num
     except csv.Error as error:
-        raise VosoError(f"{path}, line {reader.line_num}: {error}") from error
-    return [(line, row) for line, row in rows if any(row) and not row[0].startswith(("sep=", "```"))]
+        raise VosoError(f"{path}, line {start + 1}: a quote opens here and is not closed on this line") from error
+    return rows
 
 
 def csv_text(rows: Iterable[Sequence[Any]]) -> str:

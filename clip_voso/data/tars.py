@@ -22,6 +22,7 @@ MANIFEST = "manifest.json"
 MANIFEST_FORMAT = "clip-voso shards"
 MANIFEST_VERSION = 1
 SHARD_PREFIX = "clip-voso-"
+OWN_SHARDS = f"{SHARD_PREFIX}{'[0-9]' * 6}.tar"
 KEY_FIELD = "clip_voso_key"
 MAX_SIDECAR_BYTES = 2**26
 TAR_SUFFIXES = ".tar", ".tar.gz", ".tgz"
@@ -47,7 +48,7 @@ def open_shard_folder(folder: str) -> Source:
         raise VosoError(f"{shown(folder)} has no {MANIFEST}; name its shards, as in train-{{0000..1023}}.tar")
     else:
         names = sorted(path.name for path in Path(folder).glob("*.tar") if not is_clutter(path.name))
-        if any(Path(folder).glob(f"{SHARD_PREFIX}*.tar")):
+        if any(Path(folder).glob(OWN_SHARDS)):
             raise VosoError(f"{folder} has no {MANIFEST}: its `clip-voso shard` did not finish; run it again")
         splits = [s["filenames"] for s in _timm_splits(folder) if set(s["filenames"]) & set(names)]
         if len(splits) > 1:
