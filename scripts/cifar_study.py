@@ -19,7 +19,7 @@ from clip_voso.base.files import write_text
 from clip_voso.cifar.recipe import BASELINES
 from clip_voso.data.sources import open_source
 from clip_voso.detect.scores import msp
-from clip_voso.evaluate.passes import Entrant, run_set
+from clip_voso.evaluation.passes import Entrant, run_set
 from clip_voso.report.tables import print_table
 
 DISTORTED = "--mixed-weight 0 --outliers"

@@ -11,7 +11,7 @@ import torch.distributed
 from clip_voso.cli.main import main
 from clip_voso.clip.losses import voso
 from clip_voso.clip.views import ViewMaker
-from clip_voso.train import runs
+from clip_voso.training import runs
 
 calls = 0
 

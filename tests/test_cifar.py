@@ -19,7 +19,7 @@ from clip_voso.cifar.trainer import NetworkTrainer
 from clip_voso.detect.fitting import fit_temperature
 from clip_voso.detect.statistics import ClassStatistics
 from clip_voso.features.networks import Classifier
-from clip_voso.train import runs
+from clip_voso.training import runs
 
 
 @pytest.fixture(scope="module")

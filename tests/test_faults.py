@@ -15,7 +15,7 @@ from test_training import context_of, losses_of
 from clip_voso import VosoError
 from clip_voso.clip import bank
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.train.runs import open_run
+from clip_voso.training.runs import open_run
 
 
 def killed(command, folder, **environment):

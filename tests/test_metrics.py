@@ -4,7 +4,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from clip_voso import VosoError
 from clip_voso.detect.threshold import Threshold, images_needed
-from clip_voso.evaluate.metrics import Ranking, calibration_error
+from clip_voso.evaluation.metrics import Ranking, calibration_error
 
 
 @pytest.mark.parametrize("seed", range(12))

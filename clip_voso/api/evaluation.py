@@ -8,8 +8,8 @@ from clip_voso.base.console import warn
 from clip_voso.base.plugins import find
 from clip_voso.data.samples import Source
 from clip_voso.detect.scores import SCORES
-from clip_voso.evaluate.comparison import Comparison, compare
-from clip_voso.evaluate.passes import Entrant, run_set
+from clip_voso.evaluation.comparison import Comparison, compare
+from clip_voso.evaluation.passes import Entrant, run_set
 
 USUAL_SCORES = "msp", "mcm", "max-logit", "energy"
 

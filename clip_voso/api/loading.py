@@ -18,7 +18,7 @@ from clip_voso.features.clip.backbone import Identity
 from clip_voso.features.clip.vision import ClipEncoder, open_encoder
 from clip_voso.features.encoder import Encoder, Head
 from clip_voso.features.resnet import ResNetEncoder
-from clip_voso.train.runs import DETECTOR_FILE
+from clip_voso.training.runs import DETECTOR_FILE
 
 
 def load_detector(

@@ -26,8 +26,8 @@ from clip_voso.detect.scores import SCORES
 from clip_voso.features.encoder import Head
 from clip_voso.features.networks import Classifier
 from clip_voso.features.resnet import ResNetEncoder
-from clip_voso.train.runs import open_run
-from clip_voso.train.stages import choose_images, finish, held_out_source
+from clip_voso.training.runs import open_run
+from clip_voso.training.stages import choose_images, finish, held_out_source
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, as in the paper.
 MAX_PIXEL_BYTES = 2**33

@@ -16,7 +16,7 @@ from clip_voso.cifar.losses import LOSSES, Step
 from clip_voso.cifar.recipe import CifarRecipe
 from clip_voso.data.images import Normalise
 from clip_voso.features.networks import Classifier
-from clip_voso.train.runs import Run
+from clip_voso.training.runs import Run
 
 
 class DeviceData(NamedTuple):

@@ -29,7 +29,7 @@ def run(args: Namespace) -> None:
     from clip_voso.data.corrections import open_labelled
     from clip_voso.data.sources import open_source
     from clip_voso.detect.fitting import calibrate
-    from clip_voso.train.runs import DETECTOR_FILE
+    from clip_voso.training.runs import DETECTOR_FILE
 
     if args.detector and args.out.resolve() in (
         Path(args.detector).resolve(),

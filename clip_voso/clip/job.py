@@ -28,8 +28,8 @@ from clip_voso.detect.fitting import feature_state
 from clip_voso.detect.scores import SCORES
 from clip_voso.features.clip.prompt import class_prompts, initial_context
 from clip_voso.features.clip.vision import open_encoder
-from clip_voso.train.runs import open_run
-from clip_voso.train.stages import choose_images, finish
+from clip_voso.training.runs import open_run
+from clip_voso.training.stages import choose_images, finish
 
 FEATURE_BLOCK = 4096
 

@@ -15,7 +15,7 @@ from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.detect.scores import unknown_logit
 from clip_voso.features.clip.packing import Tokens
 from clip_voso.features.clip.text import TextTower
-from clip_voso.train.runs import Run
+from clip_voso.training.runs import Run
 from clip_voso.voso.outliers import Damage
 
 # Tokens times width times depth that one backward pass may hold: about 3 GB in fp32 on a CPU.

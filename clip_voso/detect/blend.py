@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clip_voso.detect.statistics import ClassStatistics
-from clip_voso.evaluate.metrics import Ranking
+from clip_voso.evaluation.metrics import Ranking
 from clip_voso.features.encoder import Head
 
 FOLDS = 5

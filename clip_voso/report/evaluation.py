@@ -9,8 +9,8 @@ import jinja2
 from PIL import Image
 
 from clip_voso.base.files import write_text
-from clip_voso.evaluate.comparison import Comparison, Estimate, Row
-from clip_voso.evaluate.passes import MISTAKES_KEPT, Mistake
+from clip_voso.evaluation.comparison import Comparison, Estimate, Row
+from clip_voso.evaluation.passes import MISTAKES_KEPT, Mistake
 from clip_voso.report import plots, tables
 
 OUTPUTS = "report.html", "table.csv", "table.tex", "metrics.json"

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from clip_voso.data.tables import csv_text
-from clip_voso.evaluate.comparison import MEAN, Comparison, Estimate
+from clip_voso.evaluation.comparison import MEAN, Comparison, Estimate
 
 TITLES = {
     "accuracy": "Accuracy",

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from clip_voso.base.files import fingerprint
-from clip_voso.evaluate.metrics import Ranking, calibration_error, resample_weights
-from clip_voso.evaluate.passes import Entrant, SetResult
+from clip_voso.evaluation.metrics import Ranking, calibration_error, resample_weights
+from clip_voso.evaluation.passes import Entrant, SetResult
 
 MEAN = "mean"
 METRICS_VERSION = 1

@@ -13,7 +13,7 @@ from clip_voso.data.selection import Selection, select_images
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.fitting import calibrate
 from clip_voso.detect.threshold import images_needed
-from clip_voso.train.runs import DETECTOR_FILE, Run
+from clip_voso.training.runs import DETECTOR_FILE, Run
 from clip_voso.voso.settings import TrainingSettings
 
 
