@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from clip_voso.api.detector import Detector as Detector
+    from clip_voso.api.evaluation import evaluate as evaluate
+    from clip_voso.api.training import train as train
+    from clip_voso.api.training import train_resnet as train_resnet
     from clip_voso.base.errors import VosoError as VosoError
     from clip_voso.base.plugins import needs as needs
     from clip_voso.clip.losses import Step as Step
-    from clip_voso.detect.detector import Prediction as Prediction
-    from clip_voso.detect.scores import Evidence as Evidence
+    from clip_voso.detect.detector import Detector as Detector
+    from clip_voso.detect.prediction import NO_VERDICT as NO_VERDICT
+    from clip_voso.detect.prediction import Prediction as Prediction
+    from clip_voso.detect.scores.score import Evidence as Evidence
     from clip_voso.voso.loss import voso_loss as voso_loss
     from clip_voso.voso.outliers import make_outliers as make_outliers
     from clip_voso.voso.regions import scale_by_rank as scale_by_rank
@@ -17,15 +21,19 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "Detector": "api.detector",
-    "Evidence": "detect.scores",
-    "Prediction": "detect.detector",
+    "Detector": "detect.detector",
+    "Evidence": "detect.scores.score",
+    "NO_VERDICT": "detect.prediction",
+    "Prediction": "detect.prediction",
     "Step": "clip.losses",
     "VosoError": "base.errors",
     "VosoSettings": "voso.settings",
+    "evaluate": "api.evaluation",
     "make_outliers": "voso.outliers",
     "needs": "base.plugins",
     "scale_by_rank": "voso.regions",
+    "train": "api.training",
+    "train_resnet": "api.training",
     "voso_loss": "voso.loss",
 }
 __all__ = list(_HOMES)

@@ -1,1 +1,1 @@
-"""Loads files, and builds detectors from the learners."""
+"""What users import: a function for each job. It is the only layer that knows every learner."""

@@ -5,19 +5,20 @@ from pathlib import Path
 
 import torch
 
-from clip_voso.api.detector import Detector
-from clip_voso.clip.recipe import DEFAULT_TEMPLATE
+from clip_voso.base.defaults import DEFAULT_TEMPLATE
 from clip_voso.continual.study import Labelled, Study, check_splits, run_study
 from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source
 from clip_voso.data.selection import select_images
-from clip_voso.detect.fitting import labelled_features
+from clip_voso.detect.heads.linear import LinearHead
+from clip_voso.detect.learning import labelled_examples
+from clip_voso.detect.memory import Examples
 from clip_voso.features.clip.vision import ClipEncoder
-from clip_voso.features.encoder import Head
+from clip_voso.features.encoder import Encoder
 
 
 def study_forgetting(
-    detector: Detector,
+    encoder: Encoder,
     train: Source,
     test: Source,
     splits: int,
@@ -28,8 +29,7 @@ def study_forgetting(
     seed: int = 0,
     cache: Path | None = None,
 ) -> tuple[Study, ClassList]:
-    """Run the study on the features of `detector`'s encoder. Its head and classes play no part."""
-    encoder = detector.encoder
+    """Run the study on the features of `encoder`."""
     with tempfile.TemporaryDirectory() as scratch:
         training = select_images(train, classes, encoder.runtime, Path(scratch), seed=seed, shots=shots)
         classes = training.classes
@@ -37,10 +37,11 @@ def study_forgetting(
         testing = select_images(test, classes, encoder.runtime, Path(scratch), seed=0, shots=test_shots)
         sets = []
         for name, selection in {"training images": training, "test images": testing}.items():
-            batches = labelled_features(encoder, selection.train.as_source(name), int, cache)
-            features, labels, _ = map(torch.cat, zip(*batches, strict=True))
-            sets.append(Labelled(features.cpu(), labels))
+            examples = Examples.joined(list(labelled_examples([encoder], selection.train.as_source(name), int, cache)))
+            sets.append(Labelled(examples.features[0], examples.labels))
     zero_shot = None
     if isinstance(encoder, ClipEncoder):
-        zero_shot = Head(encoder.text.embed_templates(classes.names, [DEFAULT_TEMPLATE]).cpu(), torch.zeros(()))
+        zero_shot = LinearHead(
+            weight=encoder.text.embed_templates(classes.names, [DEFAULT_TEMPLATE]).cpu(), bias=torch.zeros(())
+        )
     return run_study(sets[0], sets[1], len(classes), splits, seed, zero_shot), classes

@@ -1,49 +1,73 @@
 """Detectors against an ID set and several OOD sets."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from clip_voso.api.detector import Detector
+from pydantic import NonNegativeInt
+
 from clip_voso.base.console import warn
-from clip_voso.base.plugins import find
-from clip_voso.data.samples import Source
-from clip_voso.detect.scores import SCORES
-from clip_voso.evaluation.comparison import Comparison, compare
+from clip_voso.base.errors import VosoError, expect
+from clip_voso.base.settings import validated
+from clip_voso.data.given import SourceLike, as_source
+from clip_voso.detect.detector import Detector
+from clip_voso.detect.scores.lookup import ScoreLike, find_score
+from clip_voso.evaluation.comparison import MEAN, Comparison, compare
 from clip_voso.evaluation.passes import Entrant, run_set
 
 USUAL_SCORES = "msp", "mcm", "max-logit", "energy"
 
 
 def evaluate(
-    detectors: Mapping[str, Detector],
-    id_source: Source,
-    ood_sources: Mapping[str, Source],
-    scores: Sequence[str] = (),
+    detectors: Detector | str | Path | Mapping[str, Detector | str | Path],
+    id: SourceLike,
+    ood: SourceLike | Mapping[str, SourceLike],
+    scores: ScoreLike | Sequence[ScoreLike] = (),
     *,
     resamples: int = 1000,
-    cache: Path | None = None,
+    cache: str | Path | None = None,
 ) -> Comparison:
-    """With no `scores`, each detector is measured under its own and the usual ones."""
-    for detector in detectors.values():
+    """Dicts name several detectors or OOD sets. With no `scores`, each detector gets its own and the usual ones."""
+    resamples = validated("`resamples`", resamples, NonNegativeInt)
+    expect("cache", cache, str | os.PathLike | None, "a folder's path")
+    asked = list(scores) if isinstance(scores, Sequence) and not isinstance(scores, str) else [scores]
+    id_source = as_source(id, argument="id")
+    named_sets = ood if isinstance(ood, Mapping) else {"ood": ood}
+    ood_sources = {str(name): as_source(images, argument="ood") for name, images in named_sets.items()}
+    if not ood_sources or ood_sources.keys() & {"id", MEAN}:
+        raise VosoError(f"`ood` must hold at least one set, and none named id or {MEAN}")
+    named = detectors if isinstance(detectors, Mapping) else {"detector": detectors}
+    if not named:
+        raise VosoError("`detectors` is empty")
+    entrants = []
+    for name, given in named.items():
+        expect("detectors", given, Detector | str | os.PathLike, "a Detector, its path, or a dict of those")
+        detector = given if isinstance(given, Detector) else Detector.load(given)
         detector.classes.check(id_source, unlabelled_ok=True)
-    entrants = [_entrant(name, detector, scores) for name, detector in detectors.items()]
-    for score in scores:
-        unable = [entrant for entrant in entrants if score not in entrant.scores]
+        entrants.append(_entrant(str(name), detector, asked))
+    for score in asked:
+        unable = [entrant for entrant in entrants if not _can_give(entrant.detector, score)]
         if len(unable) == len(entrants):
-            entrants[0].detector.require(score, find("score", score, SCORES))
+            entrants[0].detector.with_score(score)  # It says why not.
         if unable:
-            warn(f"{', '.join(entrant.name for entrant in unable)} cannot give the score {score}")
-    id_results = run_set(entrants, id_source, True, cache)
-    ood_results = {name: run_set(entrants, source, False, cache) for name, source in ood_sources.items()}
+            warn(f"{', '.join(entrant.name for entrant in unable)} cannot give the score {find_score(score).name}")
+    store = Path(cache) if cache else None
+    id_results = run_set(entrants, id_source, True, store)
+    ood_results = {name: run_set(entrants, source, False, store) for name, source in ood_sources.items()}
     return compare(entrants, id_results, ood_results, resamples)
 
 
-def _entrant(name: str, detector: Detector, asked: Sequence[str]) -> Entrant:
-    own = {} if asked else {detector.score: detector.score_function}
-    scores = own | {score: find("score", score, SCORES) for score in asked or USUAL_SCORES}
-    for score in scores.values():
-        detector = detector.prepared_for(score)
-    usable = {key: score for key, score in scores.items() if not detector.lacks(score)}
-    if not usable:
-        detector.require(*next(iter(scores.items())))
-    return Entrant(name, detector, usable)
+def _can_give(detector: Detector, score: ScoreLike) -> bool:
+    return not find_score(score, detector.head).lacks(detector.offers)
+
+
+def _entrant(name: str, detector: Detector, asked: Sequence[ScoreLike]) -> Entrant:
+    variants = {} if asked else {detector.score.name: detector}
+    for score in asked or USUAL_SCORES:
+        if _can_give(detector, score):
+            is_own = find_score(score, detector.head).name == detector.score.name
+            variant = (detector if is_own else detector.without_threshold()).with_score(score)
+            variants[variant.score.name] = variant
+    if not variants:
+        detector.with_score(asked[0])
+    return Entrant(name, detector, variants)

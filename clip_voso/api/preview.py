@@ -9,12 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_TEMPLATE
 from clip_voso.base.errors import VosoError
-from clip_voso.clip.recipe import DEFAULT_TEMPLATE, PromptRecipe
+from clip_voso.base.runtime import Runtime
+from clip_voso.clip.recipe import PromptRecipe
+from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source, lot
-from clip_voso.data.stream import decoded_batches
 from clip_voso.detect.detector import Detector
+from clip_voso.detect.heads.linear import LinearHead
 from clip_voso.features.clip.vision import ClipEncoder, class_directions
+from clip_voso.features.encoder import IMAGES
+from clip_voso.features.stream import feature_batches
 from clip_voso.voso.loss import soft_labels
 from clip_voso.voso.outliers import make_outliers
 from clip_voso.voso.settings import VosoSettings
@@ -31,15 +36,15 @@ class Preview(NamedTuple):
 def make_preview(detector: Detector, source: Source, count: int, seed: int) -> Preview:
     """Saliency is for an image's own class if the detector knows it, and otherwise for the predicted one."""
     encoder, classes = detector.encoder, detector.classes
-    recipe = detector.origin.get("recipe") or vars(PromptRecipe())
+    recipe = detector.provenance.recipe or vars(PromptRecipe())
     settings = VosoSettings(**{spec.name: recipe[spec.name] for spec in fields(VosoSettings)})
     chosen = heapq.nsmallest(count, source.samples(), key=lambda sample: lot(seed, sample.key))
-    batches = list(decoded_batches(Source.of(source.name, chosen), encoder.preprocess, encoder.runtime, "preview"))
-    items = [item for batch, _ in batches for item in batch if item.pixels is not None]
-    if not items:
-        raise VosoError(f"none of the {len(chosen)} images taken from {source.name} is readable")
-
-    seen = detector.observe(torch.cat([pixels for _, pixels in batches]))
+    needs = {IMAGES, *detector.needs}
+    batches = [
+        b for b in feature_batches(detector.encoders, Source.of(source.name, chosen), needs, "preview") if b.encoded
+    ]
+    items = [item for batch in batches for item in batch.encoded]
+    seen = detector.evidence({spec: torch.cat([batch.features[spec] for batch in batches]) for spec in needs})
     labels, match = seen.logits.argmax(dim=-1), classes.matcher(source)
     for row, item in enumerate(items):
         with suppress(VosoError):
@@ -48,6 +53,7 @@ def make_preview(detector: Detector, source: Source, count: int, seed: int) -> P
         text = encoder.text.embed_templates(classes.names, [recipe.get("template", DEFAULT_TEMPLATE)])
         directions = class_directions(text)
     else:
+        assert isinstance(detector.head, LinearHead)
         directions = detector.head.weight
     saliency = encoder.with_saliency(seen.images, directions[labels])[1]
     outliers = make_outliers(seen.images, labels, saliency, settings, np.random.default_rng(seed))
@@ -70,3 +76,10 @@ def make_preview(detector: Detector, source: Source, count: int, seed: int) -> P
     }
     pixels = {name: encoder.normalise.undo(view).cpu() for name, view in views.items()}
     return Preview([item.key for item in items], saliency.cpu(), pixels, captions)
+
+
+def zero_shot_for(source: Source, backbone: str | None, runtime: Runtime) -> Detector:
+    """On the source's own classes, or on ImageNet's if it has none."""
+    labels = (source.known_labels or {sample.label for sample in source.samples()}) - {None}
+    classes = ClassList.found_in(source, labels) if len(labels) > 1 else "imagenet"
+    return Detector.zero_shot(classes, backbone=backbone or DEFAULT_BACKBONE, device=runtime)

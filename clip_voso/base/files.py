@@ -1,17 +1,10 @@
-"""Safe writing: atomic files, guarded outputs and versioned tensor files."""
+"""Safe writing: atomic files and guarded outputs."""
 
-import hashlib
-import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
 from clip_voso.base.errors import VosoError
 
@@ -53,54 +46,6 @@ def claim_output(path: Path, overwrite: bool) -> None:
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "clip-voso"
     return Path(os.environ.get("CLIP_VOSO_CACHE", default))
-
-
-def fingerprint(*parts: Any) -> str:
-    """A short, stable name for JSON-like values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def tensor_fingerprint(tensors: Mapping[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
-
-
-def save_tensors(
-    path: Path, kind: str, version: int, tensors: Mapping[str, torch.Tensor], header: Mapping[str, Any]
-) -> None:
-    """Write a safetensors file that states its kind and version, with a JSON header and a checksum."""
-    stored = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    text = json.dumps(header)
-    metadata = {
-        "format": f"clip-voso {kind}",
-        "version": str(version),
-        "header": text,
-        "checksum": fingerprint(text, tensor_fingerprint(stored)),
-    }
-    with atomic(path) as scratch:
-        scratch.write_bytes(save(stored, metadata))
-
-
-def load_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """Read what `save_tensors` wrote, refusing other, newer and damaged files."""
-    if not path.is_file():
-        raise VosoError(f"{path}: no such {kind}")
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != f"clip-voso {kind}":
-                raise VosoError(f"{path} is not a clip-voso {kind}")
-            check_version(path, int(metadata["version"]), version)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if metadata["checksum"] != fingerprint(metadata["header"], tensor_fingerprint(tensors)):
-            raise ValueError("its checksum does not match")
-    except (SafetensorError, KeyError, ValueError) as error:
-        raise VosoError(f"{path} is damaged or is not a clip-voso {kind}: {error}") from error
-    return tensors, json.loads(metadata["header"])
 
 
 def check_version(path: Path | str, found: int, newest: int) -> None:

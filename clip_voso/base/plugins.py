@@ -31,6 +31,10 @@ def find(kind: str, name: str, built_in: Mapping[str, F]) -> F:
         return built_in[name]
     if ":" not in name:
         raise unknown(kind, name, [*built_in, "module:function"])
+    return import_function(kind, name)
+
+
+def import_function(kind: str, name: str) -> Any:
     module, _, function = name.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

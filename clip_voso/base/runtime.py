@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import torch
 import torch.distributed as dist
 
+from clip_voso.base.defaults import Precision
 from clip_voso.base.errors import VosoError, unknown
 
 T = TypeVar("T")
@@ -40,16 +41,23 @@ class Runtime:
     rank: int = 0
     world_size: int = 1
     compile: bool = False
+    automatic: bool = field(default=False, compare=False)  # Whether the user left the precision to us.
+    idle: bool = field(default=False, compare=False)  # Whether models are only opened, so that any precision will do.
 
     @classmethod
     def single(
         cls, precision: str = "auto", device: torch.device | str | None = None, compile: bool = False
     ) -> "Runtime":
         """This process alone, even inside someone else's distributed job."""
-        device = best_device() if device is None else torch.device(device)
-        if precision not in ("auto", *DTYPES):
-            raise unknown("precision", precision, ["auto", *DTYPES])
-        return cls(device, best_precision(device) if precision == "auto" else precision, compile=compile)
+        try:
+            device = best_device() if device is None else torch.device(device)
+            torch.empty(0, device=device)
+        except (RuntimeError, TypeError, AssertionError) as error:
+            raise VosoError(f"`device` cannot be {device!r}: {str(error).splitlines()[0]}") from error
+        if precision not in get_args(Precision):
+            raise unknown("precision", precision, get_args(Precision))
+        automatic = precision == "auto"
+        return cls(device, best_precision(device) if automatic else precision, compile=compile, automatic=automatic)
 
     @classmethod
     def launched(cls, precision: str = "auto", compile: bool = False) -> "Runtime":
@@ -67,7 +75,18 @@ class Runtime:
         alone = cls.single(precision, "cpu" if state.device.type == "cpu" else state.device)
         if alone.device.type == "cpu" and "ACCELERATE_MIXED_PRECISION" in os.environ and torch.get_num_threads() == 1:
             torch.set_num_threads(alone.cores)  # `accelerate launch` allows each process a single thread.
-        return cls(alone.device, alone.precision, state.process_index, state.num_processes, compile)
+        return replace(alone, rank=state.process_index, world_size=state.num_processes, compile=compile)
+
+    @classmethod
+    def of(cls, device: "Where", precision: str) -> "Runtime":
+        """What the Python API's `device` and `precision` arguments mean."""
+        return device if isinstance(device, Runtime) else cls.single(precision, device)
+
+    def preferring(self, precision: str | None) -> "Runtime":
+        """In `precision`, if the user left the choice to us and the device has instructions for it."""
+        native = {"fp32", self.precision, *(["fp16"] if self.device.type == "cuda" else [])}
+        allowed = self.idle or (self.automatic and precision in native)
+        return replace(self, precision=precision) if precision and allowed else self
 
     @property
     def dtype(self) -> torch.dtype:
@@ -132,3 +151,6 @@ class Runtime:
 
     def wait(self) -> None:
         self.gather(None)
+
+
+Where = Runtime | torch.device | str | None

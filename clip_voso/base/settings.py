@@ -1,24 +1,41 @@
 """Recipes: typed settings that come from a name or a TOML file, and that flags can override."""
 
-import math
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import tomli_w
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from clip_voso.base.errors import VosoError, unknown
+from clip_voso.base.migration import RECIPE_VERSION, upgrade_recipe
 
-RECIPE_VERSION = 1
+Share = Annotated[float, Field(gt=0, le=1)]
+Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
-def setting(
-    default: Any, help: str, *, choices: tuple[str, ...] = (), positive: bool = False, most: float = math.inf
-) -> Any:
-    """A recipe field. Numbers are never negative, and not zero either if `positive`."""
-    return field(default=default, metadata={"help": help, "choices": choices, "positive": positive, "most": most})
+def setting(default: Any, help: str, *, private: bool = False) -> Any:
+    """A recipe field. A `private` one may hold a path, so it stays out of detector files."""
+    return field(default=default, metadata={"help": help, "private": private})
+
+
+def validated(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`, or an error that names it."""
+    try:
+        return _adapter(hint).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        if reason.startswith("Input should"):
+            raise VosoError(f"{name} must{reason.removeprefix('Input should')}, not {value!r}") from error
+        raise VosoError(f"{name} cannot be {value!r}: {reason.lower()}") from error
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter:
+    return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +44,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         for spec in fields(self):
-            value = _checked(spec.name, getattr(self, spec.name), spec.default, spec.metadata)
-            object.__setattr__(self, spec.name, value)
+            value = getattr(self, spec.name)
+            value = str(value) if isinstance(value, Path) else value
+            object.__setattr__(self, spec.name, validated(spec.name, value, spec.type))
 
     def override(self, values: Mapping[str, Any]) -> Self:
         names = [spec.name for spec in fields(self)]
@@ -39,15 +57,16 @@ class Settings:
         return replace(self, **values)
 
     @classmethod
-    def resolve(cls, recipe: str, **overrides: Any) -> Self:
+    def resolve(cls, recipe: str | Path, **overrides: Any) -> Self:
         """A built-in recipe or a TOML file, with `overrides` on top."""
-        if recipe in cls.built_in:
+        if isinstance(recipe, str) and recipe in cls.built_in:
             return cls().override({**cls.built_in[recipe], **overrides})
-        if not Path(recipe).is_file():
-            raise unknown("recipe", recipe, [*cls.built_in, "a TOML file"])
+        if not Path(str(recipe)).is_file():
+            raise unknown("recipe", str(recipe), [*cls.built_in, "a TOML file"])
         try:
             values = tomllib.loads(Path(recipe).read_text(encoding="utf-8-sig"))
-            if values.pop("version", RECIPE_VERSION) != RECIPE_VERSION:
+            version = validated("version", values.pop("version", RECIPE_VERSION), int)
+            if version > RECIPE_VERSION:
                 raise VosoError("its version is newer than this clip-voso reads; upgrade clip-voso")
             base = str(values.pop("base", "voso"))
             if base not in cls.built_in:
@@ -55,7 +74,7 @@ class Settings:
             for key in ("loss", "score"):
                 if ":" in str(values.get(key)) and key not in overrides:
                     raise VosoError(f"a file may not name code to run; pass --{key} {values[key]}")
-            from_file = cls.resolve(base).override(values)
+            from_file = cls.resolve(base).override(upgrade_recipe(values, version, [spec.name for spec in fields(cls)]))
         except (VosoError, ValueError) as error:
             raise VosoError(f"{recipe}: {error}") from error
         return from_file.override(overrides)
@@ -63,21 +82,5 @@ class Settings:
     def to_toml(self) -> str:
         return tomli_w.dumps({"version": RECIPE_VERSION, **asdict(self)})
 
-
-def _checked(name: str, value: Any, default: Any, rules: Mapping[str, Any]) -> Any:
-    if isinstance(default, tuple):
-        if not isinstance(value, list | tuple) or len(value) != len(default):
-            raise VosoError(f"{name} must be {len(default)} numbers, not {value!r}")
-        return tuple(_checked(name, item, default[0], rules) for item in value)
-    if type(default) is float and type(value) is int:
-        value = float(value)
-    if type(value) is not type(default):
-        raise VosoError(f"{name} must be of type {type(default).__name__}, not {value!r}")
-    if rules["choices"] and value not in rules["choices"]:
-        raise unknown(name, value, rules["choices"])
-    if type(value) in (int, float):
-        if not math.isfinite(value) or value < 0 or (rules["positive"] and value == 0):
-            raise VosoError(f"{name} must be {'above' if rules['positive'] else 'at least'} 0, not {value}")
-        if value > rules["most"]:
-            raise VosoError(f"{name} must be at most {rules['most']}, not {value}")
-    return value
+    def shareable(self) -> dict[str, Any]:
+        return {spec.name: getattr(self, spec.name) for spec in fields(self) if not spec.metadata["private"]}

@@ -1,7 +1,7 @@
 """The whole from-scratch job: the model that gives the CAMs, then the final one, as a calibrated detector."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,33 +11,34 @@ from torch import Tensor
 
 from clip_voso.base.console import say, warn
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import tensor_fingerprint
-from clip_voso.base.plugins import find, needs_of
+from clip_voso.base.hashing import tensor_fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.cifar.recipe import CifarRecipe, recipe_type
+from clip_voso.cifar.temperature import fit_temperature
 from clip_voso.cifar.trainer import DeviceData, NetworkTrainer
 from clip_voso.data.classes import ClassList
 from clip_voso.data.images import Normalise, Preprocess
 from clip_voso.data.samples import Source, count_of
 from clip_voso.data.stream import decoded_batches
 from clip_voso.detect.detector import Detector
-from clip_voso.detect.fitting import feature_state, fit_temperature, labelled_features
-from clip_voso.detect.scores import SCORES
-from clip_voso.features.encoder import Head
-from clip_voso.features.networks import Classifier
+from clip_voso.detect.heads.linear import LinearHead
+from clip_voso.detect.knowledge import Knowledge, Requirement
+from clip_voso.detect.learning import labelled_examples
+from clip_voso.detect.memory import Examples, Memory
+from clip_voso.detect.scores.lookup import find_score
 from clip_voso.features.resnet import ResNetEncoder
-from clip_voso.training.runs import open_run
-from clip_voso.training.stages import choose_images, finish, held_out_source
+from clip_voso.training.runs import CAM_MODEL_FILE, open_run
+from clip_voso.training.stages import choose_images, finish, held_out_source, provenance_of
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, as in the paper.
 MAX_PIXEL_BYTES = 2**33
-CAM_MODEL_FILE = "cam-model.safetensors"
+OFFERS: set[Requirement] = {"statistics", "examples", "patches", "activations"}
 
 
 def train_network(
     train: Source,
     out: Path,
-    recipe_name: str,
+    recipe_name: str | Path,
     overrides: Mapping[str, Any],
     runtime: Runtime,
     *,
@@ -64,22 +65,30 @@ def train_network(
             Normalise(preprocess).to(runtime.device),
             _load_pixels(aux, preprocess, runtime) if aux else None,
         )
-        run.data["CAM model"] = cam_model.encoder.describe()["weights"] if cam_model else None
+        run.data["CAM model"] = cam_model.encoder.identity.weights if cam_model else None
         run.data["aux"] = None if data.outlier_pixels is None else tensor_fingerprint({"": data.outlier_pixels})
         run.refuse_other_settings()
 
+        held_out = held_out_source(selection, val)
+
         def trained(recipe: CifarRecipe, stage: str, saliency: Callable[[Tensor], Tensor] | None) -> Detector:
             model = NetworkTrainer(data, recipe, runtime, saliency).fit(run, stage)
-            detector = _detector(model, recipe, data, classes, preprocess, runtime)
-            return replace(detector, temperature=_temperature(detector, held_out_source(selection, val), val is None))
+            encoder = ResNetEncoder(recipe.architecture, recipe.width, model.inference_weights(), preprocess, runtime)
+            memory = Memory.of(_examples(encoder, data, torch.tensor(selection.train.digests)), data.classes)
+            knowledge = Knowledge((encoder,), selection.classes, memory=memory)
+            head = LinearHead(weight=model.head.weight.detach(), bias=model.head.bias.detach())
+            head = replace(head, temperature=_temperature(knowledge, head, held_out, val is None))
+            return Detector.assemble(knowledge, head, recipe.score, provenance_of("cifar", recipe, train, selection))
 
         if recipe.needs_cams and cam_model is None:
             first = replace(recipe, loss="cross-entropy", dual_bn=False, epochs=recipe.cam_epochs or recipe.epochs)
-            cam_model = finish(run, first, trained(first, "cam", None), selection, val, CAM_MODEL_FILE)
+            cam_model = finish(run, trained(first, "cam", None), held_out, recipe.accept, CAM_MODEL_FILE)
         saliency = None
-        if cam_model and isinstance(cam_model.encoder, ResNetEncoder):
-            saliency = partial(cam_model.encoder.top_class_saliency, head=cam_model.head)
-        return finish(run, recipe, trained(recipe, "train", saliency), selection, val)
+        if cam_model and isinstance(cam_model.encoder, ResNetEncoder) and isinstance(cam_model.head, LinearHead):
+            saliency = partial(
+                cam_model.encoder.top_class_saliency, weight=cam_model.head.weight, bias=cam_model.head.bias
+            )
+        return finish(run, trained(recipe, "train", saliency), held_out, recipe.accept)
 
 
 def _check(recipe: CifarRecipe, aux: Source | None, cam_model: Detector | None) -> None:
@@ -89,8 +98,7 @@ def _check(recipe: CifarRecipe, aux: Source | None, cam_model: Detector | None) 
         raise VosoError("this recipe uses no saliency, so it takes no --cam-model")
     if cam_model and not isinstance(cam_model.encoder, ResNetEncoder):
         raise VosoError("the CAM model must come from `clip-voso cifar train`")
-    if "class_embeddings" in needs_of(find("score", recipe.score, SCORES)):
-        raise VosoError(f"the score {recipe.score} needs class text embeddings, which a ResNet does not have")
+    find_score(recipe.score).require(OFFERS, "a ResNet")
 
 
 def _load_pixels(source: Source, preprocess: Preprocess, runtime: Runtime, expected: int | None = None) -> Tensor:
@@ -113,31 +121,18 @@ def _load_pixels(source: Source, preprocess: Preprocess, runtime: Runtime, expec
 
 
 @torch.no_grad()
-def _detector(
-    model: Classifier,
-    recipe: CifarRecipe,
-    data: DeviceData,
-    classes: ClassList,
-    preprocess: Preprocess,
-    runtime: Runtime,
-) -> Detector:
-    encoder = ResNetEncoder(recipe.architecture, recipe.width, model.inference_weights(), preprocess, runtime)
-    size = runtime.batch_size(preprocess.size)
-    features = (encoder(data.normalise(pixels)).features for pixels in data.pixels.split(size))
-    state = feature_state(zip(features, data.labels.split(size), strict=True), len(classes), activations=True)
-    head, origin = (
-        Head(model.head.weight.detach(), model.head.bias.detach()),
-        {"learner": "cifar", "recipe": asdict(recipe)},
-    )
-    return Detector(encoder, head, classes, "msp", state, origin=origin).with_score(recipe.score)
+def _examples(encoder: ResNetEncoder, data: DeviceData, digests: Tensor) -> Iterator[Examples]:
+    size = encoder.runtime.batch_size(encoder.preprocess.size)
+    for pixels, labels, seen in zip(data.pixels.split(size), data.labels.split(size), digests.split(size), strict=True):
+        yield Examples(features=(encoder(data.normalise(pixels)).features,), labels=labels, digests=seen)
 
 
-def _temperature(detector: Detector, held_out: Source, labels_are_positions: bool) -> float:
+def _temperature(knowledge: Knowledge, head: LinearHead, held_out: Source, labels_are_positions: bool) -> float:
     """It changes no score, so the threshold's images can set it too."""
-    match = int if labels_are_positions else detector.classes.matcher(held_out)
-    batches = labelled_features(detector.encoder, held_out, lambda label: -1 if label is None else match(label))
-    own = [(detector.head(features).cpu()[labels >= 0], labels[labels >= 0]) for features, labels, _ in batches]
-    pairs = [pair for share in detector.encoder.runtime.gather(own) for pair in share if len(pair[1])]
+    match = int if labels_are_positions else knowledge.classes.matcher(held_out)
+    batches = labelled_examples(knowledge.encoders, held_out, match, keep=lambda item: item.label is not None)
+    own = [(head(batch.features[0]).cpu(), batch.labels) for batch in batches]
+    pairs = [pair for share in knowledge.encoders[0].runtime.gather(own) for pair in share]
     if not pairs:
         return 1.0
     temperature = fit_temperature(*map(torch.cat, zip(*pairs, strict=True)))

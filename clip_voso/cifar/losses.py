@@ -1,4 +1,4 @@
-"""The training methods. Each is a function from a `Step` to a scalar."""
+"""The training methods. Each is a function from a `NetworkStep` to a scalar."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ DISTORTIONS = {"gaussian": add_noise, "elastic": warp}
 
 
 @dataclass(frozen=True)
-class Step:
+class NetworkStep:
     recipe: CifarRecipe
     logits: Callable[..., Tensor]  # From images, and whether to use the auxiliary norms
     images: Tensor  # Augmented and normalised
@@ -27,21 +27,21 @@ class Step:
     outlier_images: Tensor | None = None  # From the auxiliary source
 
 
-def cross_entropy(step: Step) -> Tensor:
+def cross_entropy(step: NetworkStep) -> Tensor:
     return F.cross_entropy(step.logits(step.images), step.labels)
 
 
-def label_smoothing(step: Step) -> Tensor:
+def label_smoothing(step: NetworkStep) -> Tensor:
     return F.cross_entropy(step.logits(step.images), step.labels, label_smoothing=step.recipe.smoothing)
 
 
-def logitnorm(step: Step) -> Tensor:
+def logitnorm(step: NetworkStep) -> Tensor:
     """Wei et al. 2022."""
     logits = F.normalize(step.logits(step.images), dim=1) / step.recipe.logitnorm_temperature
     return F.cross_entropy(logits, step.labels)
 
 
-def mixup(step: Step, auxiliary: bool = False) -> Tensor:
+def mixup(step: NetworkStep, auxiliary: bool = False) -> Tensor:
     """Zhang et al. 2018. The batch is already shuffled, so each image's partner is its neighbour."""
     lam = step.rng.beta(*step.recipe.blend_beta)
     logits = step.logits(torch.lerp(step.images.roll(1, 0), step.images, lam), auxiliary)
@@ -50,19 +50,19 @@ def mixup(step: Step, auxiliary: bool = False) -> Tensor:
     return lam * F.cross_entropy(logits, step.labels) + (1 - lam) * F.cross_entropy(logits, step.labels.roll(1))
 
 
-def regmixup(step: Step) -> Tensor:
+def regmixup(step: NetworkStep) -> Tensor:
     """Pinto et al. 2022."""
     return cross_entropy(step) + mixup(step, auxiliary=True)
 
 
-def outlier_exposure(step: Step) -> Tensor:
+def outlier_exposure(step: NetworkStep) -> Tensor:
     """Hendrycks et al. 2019, who pass both kinds of image as one batch."""
     assert step.outlier_images is not None
     known, unknown = step.logits(torch.cat([step.images, step.outlier_images])).chunk(2)
     return F.cross_entropy(known, step.labels) + step.recipe.outlier_weight * _to_uniform(unknown)
 
 
-def mixoe(step: Step) -> Tensor:
+def mixoe(step: NetworkStep) -> Tensor:
     """Zhang et al. 2023."""
     assert step.outlier_images is not None
     lam = step.rng.beta(*step.recipe.blend_beta)
@@ -72,7 +72,7 @@ def mixoe(step: Step) -> Tensor:
     )
 
 
-def voso(step: Step) -> Tensor:
+def voso(step: NetworkStep) -> Tensor:
     recipe, images = step.recipe, step.images
     saliency = torch.zeros_like(images[:, 0]) if step.saliency is None else step.saliency
     outliers = make_outliers(images, step.labels, saliency, recipe, step.rng, recipe.draw_per_image)
@@ -92,7 +92,7 @@ def _to_uniform(logits: Tensor) -> Tensor:
     return -logits.log_softmax(dim=1).mean()
 
 
-LOSSES: dict[str, Callable[[Step], Tensor]] = {
+LOSSES: dict[str, Callable[[NetworkStep], Tensor]] = {
     "voso": voso,
     "cross-entropy": cross_entropy,
     "label-smoothing": label_smoothing,

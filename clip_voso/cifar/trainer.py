@@ -1,21 +1,20 @@
 """The one training loop for networks trained from scratch."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from clip_voso.base.console import progress
 from clip_voso.base.errors import VosoError
 from clip_voso.base.runtime import Runtime
 from clip_voso.cifar.augment import crop_and_flip
-from clip_voso.cifar.losses import LOSSES, Step
+from clip_voso.cifar.losses import LOSSES, NetworkStep
 from clip_voso.cifar.recipe import CifarRecipe
 from clip_voso.data.images import Normalise
 from clip_voso.features.networks import Classifier
+from clip_voso.training.loop import cosine_rate, run_steps
 from clip_voso.training.runs import Run
 
 
@@ -59,8 +58,8 @@ class NetworkTrainer:
     def fit(self, run: Run, stage: str) -> Classifier:
         per_epoch = len(self.data.labels) // self.batch_size
         steps = self.recipe.epochs * per_epoch
-        start = run.resume(self.model, self.optimizer, stage)
-        with progress(f"{stage}: {self.recipe.loss}", steps, start) as advance:
+
+        def steps_from(start: int) -> Iterator[tuple[Tensor, float]]:
             for step in range(start, steps):
                 epoch, batch = divmod(step, per_epoch)
                 if batch == 0 or step == start:
@@ -68,9 +67,10 @@ class NetworkTrainer:
                     order = self.runtime.upload(torch.from_numpy(shuffled))
                 rows = order[batch * self.batch_size :][: self.batch_size][self.runtime.rank :: self.runtime.world_size]
                 rng = np.random.default_rng([self.recipe.seed, step, self.runtime.rank, 1])
-                rate = self.recipe.learning_rate * (1 + math.cos(math.pi * step / steps)) / 2
-                run.record(step + 1, steps, self.step(rows, rng, rate), rate)
-                advance(1)
+                rate = cosine_rate(self.recipe.learning_rate, step / steps)
+                yield self.step(rows, rng, rate), rate
+
+        run_steps(run, stage, self.model, self.optimizer, steps, steps_from)
         for buffer in self.model.buffers():  # Each process has seen its own batches.
             if buffer.is_floating_point():
                 self.runtime.sum(buffer).div_(self.runtime.world_size)
@@ -83,7 +83,7 @@ class NetworkTrainer:
             picks = self.runtime.upload(torch.from_numpy(rng.integers(len(data.outlier_pixels), size=len(rows))))
             outlier_images = self._augmented(data.outlier_pixels[picks], rng)
         saliency = self.saliency(images) if self.saliency else None
-        inputs = Step(self.recipe, self._logits, images, data.labels[rows], rng, saliency, outlier_images)
+        inputs = NetworkStep(self.recipe, self._logits, images, data.labels[rows], rng, saliency, outlier_images)
         loss = LOSSES[self.recipe.loss](inputs) * (len(rows) / self.batch_size)
 
         self.optimizer.zero_grad()

@@ -1,31 +1,33 @@
-"""Set a detector's threshold on held-out ID images."""
-
-from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from clip_voso.cli import options
+from clip_voso.cli.options import FASTEST, NO_CHANGES, Model, Speed
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="ID images that did not train the detector")
-    options.add_detector(parser)
-    parser.add_argument("--accept", type=float, default=0.95, metavar="RATE", help="share of ID images to accept")
-    options.add_output(parser, "the calibrated detector's file")
-    options.add_speed(parser, cache=True)
+def run(
+    source: options.SourceArgument,
+    out: Path,
+    detector: options.DetectorFlag = None,
+    accept: float = 0.95,
+    score: options.ScoreFlag = None,
+    overwrite: options.Overwrite = False,
+    cache: options.CacheFlag = None,
+    model: Model = NO_CHANGES,
+    speed: Speed = FASTEST,
+) -> None:
+    """Set a detector's threshold on ID images that did not train it.
 
-
-def run(args: Namespace) -> None:
-    from dataclasses import replace
-
+    Args:
+        out: the calibrated detector's file
+        accept: share of ID images to accept
+    """
     from clip_voso.base.console import say
-    from clip_voso.base.files import claim_output
-    from clip_voso.base.runtime import Runtime
+    from clip_voso.cli.outputs import claim
     from clip_voso.data.sources import open_source
 
-    source = open_source(args.source)
-    claim_output(args.out, args.overwrite)
-    runtime = Runtime.launched(args.precision, args.compile)
-    detector = replace(options.open_detector(args, runtime, args.detector), threshold=None)
-    detector = (detector.with_score(args.score) if args.score else detector).calibrate(source, args.accept, args.cache)
+    images, runtime = open_source(source), speed.launched()
+    claim(out, overwrite, images, detector, *model.files)
+    calibrated = model.open(detector, runtime, score).calibrate(images, accept, cache)
     if runtime.is_main:
-        detector.save(args.out)
-    say(f"saved {args.out}")
+        calibrated.save(out)
+    say(f"saved {out}")

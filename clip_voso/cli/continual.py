@@ -1,50 +1,60 @@
-"""Study forgetting: streaming LDA against fine-tuning, over class splits."""
-
 import json
-from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Annotated
 
+from tyro.conf import arg
+
+from clip_voso.base.defaults import DEFAULT_BACKBONE
 from clip_voso.cli import options
-from clip_voso.clip.recipe import DEFAULT_BACKBONE
+from clip_voso.cli.options import FASTEST, Speed, text
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--train", required=True, metavar="SOURCE", help=f"labelled images: {options.SOURCE}")
-    parser.add_argument("--test", required=True, metavar="SOURCE", help="labelled test images")
-    parser.add_argument("--splits", type=options.positive, default=5, metavar="N", help="1 is an IID stream")
-    parser.add_argument("--classes", metavar="C", help=f"{options.CLASSES} (default: the source's)")
-    parser.add_argument("--detector", metavar="D", help="take the features from this detector's model")
-    parser.add_argument("--shots", type=options.count, default=0, metavar="N", help="training images per class")
-    parser.add_argument("--test-shots", type=options.count, default=0, metavar="N", help="test images per class")
-    parser.add_argument("--seed", type=options.count, default=0, metavar="N", help="decides the shots and their order")
-    options.add_backbone(parser)
-    options.add_output(parser, "the folder for metrics.json and forgetting.png")
-    options.add_speed(parser, cache=True)
+def run(
+    train: Annotated[str, arg(metavar="SOURCE", help=f"labelled images: {options.SOURCE}")],
+    test: Annotated[str, arg(metavar="SOURCE", help="labelled test images")],
+    out: Path,
+    splits: int = 5,
+    classes: options.ClassesFlag = None,
+    detector: Annotated[str | None, text("D", "take the features from this detector's model")] = None,
+    shots: int = 0,
+    test_shots: int = 0,
+    seed: int = 0,
+    backbone: options.BackboneFlag = None,
+    overwrite: options.Overwrite = False,
+    cache: options.CacheFlag = None,
+    speed: Speed = FASTEST,
+) -> None:
+    """Study forgetting: streaming LDA against fine-tuning, over class splits.
 
-
-def run(args: Namespace) -> None:
+    Args:
+        out: the folder for metrics.json and forgetting.png
+        splits: 1 is an IID stream
+        shots: training images per class; 0 takes all
+        test_shots: test images per class; 0 takes all
+        seed: decides the shots and their order
+    """
     from clip_voso.api.continual import study_forgetting
-    from clip_voso.api.detector import Detector
-    from clip_voso.base.files import claim_output, write_text
-    from clip_voso.base.runtime import Runtime
+    from clip_voso.base.files import write_text
+    from clip_voso.cli.outputs import claim
     from clip_voso.data.classes import load_classes
     from clip_voso.data.sources import open_source
+    from clip_voso.detect.detector import Detector
+    from clip_voso.features.opening import open_backbone
     from clip_voso.report import plots
     from clip_voso.report.tables import print_study
 
-    train, test = open_source(args.train, "train"), open_source(args.test)
-    classes = load_classes(args.classes) if args.classes else None
+    options.at_least(0, shots=shots, test_shots=test_shots, seed=seed)
+    sources, names = (open_source(train, "train"), open_source(test)), load_classes(classes) if classes else None
     for name in ("metrics.json", "forgetting.png"):
-        claim_output(args.out / name, args.overwrite)
-    runtime = Runtime.single(args.precision, compile=args.compile)
-    if args.detector:
-        detector = Detector.load(args.detector, backbone=args.backbone, device=runtime)
+        claim(out / name, overwrite, *sources, classes)
+    if detector:
+        encoder = Detector.load(detector, backbone=backbone, device=speed.single()).encoder
     else:
-        detector = Detector.streaming(args.backbone or DEFAULT_BACKBONE, device=runtime)
-    sizes = {"shots": args.shots, "test_shots": args.test_shots}
-    study, classes = study_forgetting(
-        detector, train, test, args.splits, classes=classes, seed=args.seed, cache=args.cache, **sizes
+        encoder = open_backbone(backbone or DEFAULT_BACKBONE, speed.single())
+    study, names = study_forgetting(
+        encoder, *sources, splits, classes=names, shots=shots, test_shots=test_shots, seed=seed, cache=cache
     )
-    results = study.as_json() | {"classes": classes.names}
+    results = study.as_json() | {"classes": names.names}
     print_study(results)
-    plots.save(plots.forgetting(study.overall, study.matrices, study.references), args.out / "forgetting.png")
-    write_text(args.out / "metrics.json", json.dumps(results, indent=1))
+    plots.save(plots.forgetting(study.overall, study.matrices, study.references), out / "forgetting.png")
+    write_text(out / "metrics.json", json.dumps(results, indent=1))

@@ -1,34 +1,31 @@
-"""Run the whole job on scikit-learn's digits: 0 to 5 are known, and 6 to 9 are not."""
-
-from argparse import ArgumentParser, Namespace
+import shlex
 from pathlib import Path
 
 from clip_voso.base.errors import VosoError
 from clip_voso.cli import options
+from clip_voso.cli.dispatch import dispatch
+from clip_voso.cli.options import FASTEST, Speed
 
 KNOWN = "zero", "one", "two", "three", "four", "five"
 SHOTS, SPARE, TEST = 16, 5, 16  # Images of each digit
 
 
-def configure(parser: ArgumentParser) -> None:
-    options.add_output(parser, "the demo's folder")
-    options.add_backbone(parser)
-    options.add_speed(parser)
+def run(
+    out: Path, overwrite: options.Overwrite = False, backbone: options.BackboneFlag = None, speed: Speed = FASTEST
+) -> None:
+    """Run the whole job on scikit-learn's digits: 0 to 5 are known, and 6 to 9 are not.
 
-
-def run(args: Namespace) -> None:
-    import shlex
-
+    Args:
+        out: the demo's folder
+    """
     from clip_voso.base.console import say
-    from clip_voso.cli.main import build_parser
 
-    out = args.out
     unfinished = out / ".clip-voso-demo"
-    if out.is_dir() and any(out.iterdir()) and not unfinished.exists() and not args.overwrite:
+    if out.is_dir() and any(out.iterdir()) and not unfinished.exists() and not overwrite:
         raise VosoError(f"{out} is not empty; choose another --out, or pass --overwrite")
     write_digits(out / "images")
     unfinished.touch()
-    model = ["--precision", args.precision, *(["--backbone", args.backbone] if args.backbone else [])]
+    model = ["--precision", speed.precision, *(["--backbone", backbone] if backbone else [])]
     commands = [
         ["shard", out / "images/train", "--out", out / "shards"],
         # A tenth of the negative vocabulary keeps the first run short.
@@ -40,8 +37,7 @@ def run(args: Namespace) -> None:
     for command in commands:
         words = [str(word) for word in command]
         say(f"\n$ clip-voso {shlex.join(words)}")
-        step = build_parser().parse_args([*words, "--overwrite"])
-        step.run(step)
+        dispatch([*words, "--overwrite"])
     unfinished.unlink()
 
 

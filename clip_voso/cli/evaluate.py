@@ -1,45 +1,61 @@
-"""Measure detectors on ID and OOD test sets, and write a report."""
-
 import re
-from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
+from tyro.conf import arg
+
+from clip_voso.base.defaults import DEFAULT_TEMPLATE
 from clip_voso.base.errors import VosoError
 from clip_voso.cli import options
+from clip_voso.cli.options import FASTEST, NO_CHANGES, Model, Several, Speed, flat
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--id", required=True, metavar="SOURCE", help="in-distribution test images")
-    parser.add_argument("--ood", required=True, nargs="+", action="extend", metavar="[NAME=]SOURCE", help="OOD sets")
-    options.add_detector(parser, several=True)
-    parser.add_argument("--zero-shot", action="store_true", help="add a zero-shot row for the detectors' classes")
-    parser.add_argument("--resamples", type=options.count, default=1000, metavar="N", help="for bootstrap intervals")
-    options.add_output(parser, "the folder for report.html, metrics.json and the tables")
-    options.add_speed(parser, cache=True)
+def run(
+    id: Annotated[str, arg(metavar="SOURCE", help="in-distribution test images")],
+    out: Path,
+    ood: Annotated[Several, arg(metavar="[NAME=]SOURCE ...", help="OOD sets", help_behavior_hint="(required)")] = (),
+    detector: Annotated[
+        Several, arg(metavar="D ...", help="run folders or detector files", help_behavior_hint="")
+    ] = (),
+    score: Annotated[Several, arg(metavar="NAME ...", help=options.SCORE, help_behavior_hint="")] = (),
+    zero_shot: options.Flag = False,
+    resamples: int = 1000,
+    overwrite: options.Overwrite = False,
+    cache: options.CacheFlag = None,
+    model: Model = NO_CHANGES,
+    speed: Speed = FASTEST,
+) -> None:
+    """Measure detectors on ID and OOD test sets, and write a report.
 
-
-def run(args: Namespace) -> None:
+    Args:
+        out: the folder for report.html, metrics.json and the tables
+        zero_shot: add a zero-shot row for the detectors' classes
+        resamples: for bootstrap intervals
+    """
     from clip_voso.api.evaluation import evaluate
     from clip_voso.base.console import say
-    from clip_voso.base.files import claim_output
-    from clip_voso.base.runtime import Runtime
+    from clip_voso.cli.outputs import claim
     from clip_voso.data.sources import open_source
     from clip_voso.report.evaluation import OUTPUTS, write_evaluation
 
-    id_source = open_source(args.id)
-    ood_sources = {name: open_source(spec) for name, spec in named(args.ood, taken=("id", "mean")).items()}
+    if not flat(ood):
+        raise VosoError("name at least one OOD set with --ood")
+    id_source = open_source(id)
+    ood_sources = {name: open_source(spec) for name, spec in named(flat(ood), taken=("id", "mean")).items()}
     for name in OUTPUTS:
-        claim_output(args.out / name, args.overwrite)
-    runtime = Runtime.launched(args.precision, args.compile)
-    paths = named(args.detector, taken=("zero-shot",) if args.zero_shot else ()) or {"zero-shot": ""}
-    detectors = {name: options.open_detector(args, runtime, path) for name, path in paths.items()}
-    if args.zero_shot:
-        detectors = {"zero-shot": next(iter(detectors.values())).without_training(args.templates), **detectors}
-    comparison = evaluate(detectors, id_source, ood_sources, args.score, resamples=args.resamples, cache=args.cache)
+        claim(out / name, overwrite, id_source, *ood_sources.values(), *flat(detector), *model.files)
+    runtime = speed.launched()
+    paths = named(flat(detector), taken=("zero-shot",) if zero_shot else ()) or {"zero-shot": ""}
+    trained = replace(model, templates=DEFAULT_TEMPLATE) if zero_shot and detector else model
+    detectors = {name: trained.open(path, runtime, None, *flat(score)) for name, path in paths.items()}
+    if zero_shot:
+        detectors = {"zero-shot": next(iter(detectors.values())).without_training(model.templates), **detectors}
+    comparison = evaluate(detectors, id_source, ood_sources, flat(score), resamples=resamples, cache=cache)
     if runtime.is_main:
-        write_evaluation(comparison, args.out)
-    say(f"\nwrote {args.out / 'report.html'}")
+        write_evaluation(comparison, out)
+    say(f"\nwrote {out / 'report.html'}")
 
 
 def named(specs: Sequence[str], taken: Sequence[str]) -> dict[str, str]:

@@ -1,28 +1,35 @@
-"""Write a detector as one file."""
+from pathlib import Path
+from typing import Annotated, Literal
 
-from argparse import ArgumentParser, Namespace
+from tyro.conf import Positional, arg
 
 from clip_voso.cli import options
+from clip_voso.cli.options import NO_CHANGES, Model
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("detector", metavar="D", help=options.DETECTOR)
-    formats = "safetensors", "context", "coop", "onnx"
-    parser.add_argument("--format", choices=formats, default=formats[0], help="context is the prompt alone")
-    parser.add_argument("--classes", metavar="C", help=f"apply the context to other names: {options.CLASSES}")
-    parser.add_argument("--score", metavar="NAME", help="another score, which drops the threshold")
-    options.add_backbone(parser)
-    options.add_output(parser, "the file")
-    parser.set_defaults(negative_words=None)
+def run(
+    detector: Annotated[Positional[str], arg(metavar="D", help=options.DETECTOR)],
+    out: Path,
+    format: Literal["safetensors", "context", "coop", "onnx"] = "safetensors",
+    score: options.ScoreFlag = None,
+    overwrite: options.Overwrite = False,
+    model: Model = NO_CHANGES,
+) -> None:
+    """Write a detector as one file.
 
+    Args:
+        out: the file
+        format: context is the prompt alone
+    """
+    from dataclasses import replace
 
-def run(args: Namespace) -> None:
     from clip_voso.api.export import EXPORTERS
     from clip_voso.base.console import say
-    from clip_voso.base.files import claim_output
     from clip_voso.base.runtime import Runtime
+    from clip_voso.cli.outputs import claim
 
-    claim_output(args.out, args.overwrite)
-    detector = options.open_detector(args, Runtime.single("fp32", "cpu"), args.detector, args.score)
-    EXPORTERS[args.format](detector, args.out)
-    say(f"saved {args.out}")
+    claim(out, overwrite, detector, *model.files)
+    runtime = Runtime.single("fp32", "cpu")
+    # A graph computes in fp32. The other formats run nothing, so they keep the precision that the threshold has.
+    EXPORTERS[format](model.open(detector, replace(runtime, idle=format != "onnx"), score), out)
+    say(f"saved {out}")

@@ -1,26 +1,32 @@
-"""Turn a CoOp or LoCoOp checkpoint into a detector."""
+from pathlib import Path
+from typing import Annotated
 
-from argparse import ArgumentParser, Namespace
+from tyro.conf import Positional, arg
 
+from clip_voso.base.defaults import DEFAULT_BACKBONE, NamePosition
 from clip_voso.cli import options
-from clip_voso.clip.recipe import DEFAULT_BACKBONE
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="such as prompt_learner/model.pth.tar-50")
-    parser.add_argument("--classes", required=True, metavar="C", help=options.CLASSES)
-    parser.add_argument("--backbone", default=DEFAULT_BACKBONE, help="the model that it was trained on")
-    parser.add_argument("--name-position", choices=("end", "middle", "front"), default="end", help="as in training")
-    options.add_output(parser, "the detector's file")
+def run(
+    checkpoint: Positional[Path],
+    classes: Annotated[str, arg(metavar="C", help=options.CLASSES)],
+    out: Path,
+    backbone: str = DEFAULT_BACKBONE,
+    name_position: NamePosition = "end",
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Turn a CoOp or LoCoOp checkpoint into a detector.
 
-
-def run(args: Namespace) -> None:
-    from clip_voso.api.detector import Detector
+    Args:
+        checkpoint: such as prompt_learner/model.pth.tar-50
+        out: the detector's file
+        backbone: the model that it was trained on
+        name_position: as in training
+    """
     from clip_voso.base.console import say
-    from clip_voso.base.files import claim_output
+    from clip_voso.cli.outputs import claim
+    from clip_voso.detect.detector import Detector
 
-    claim_output(args.out, args.overwrite)
-    Detector.from_coop(args.checkpoint, args.classes, backbone=args.backbone, name_position=args.name_position).save(
-        args.out
-    )
-    say(f"saved {args.out}, for the backbone {args.backbone} with the class name at the {args.name_position}")
+    claim(out, overwrite, checkpoint, classes, backbone)
+    Detector.from_coop(checkpoint, classes, backbone=backbone, name_position=name_position).save(out)
+    say(f"saved {out}, for the backbone {backbone} with the class name at the {name_position}")

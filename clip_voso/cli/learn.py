@@ -1,51 +1,42 @@
-"""Add images and classes to a detector, or start a streaming-LDA one."""
-
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Annotated
 
-from clip_voso.base.errors import VosoError
+from tyro.conf import Positional, arg
+
+from clip_voso.base.defaults import DEFAULT_BACKBONE
 from clip_voso.cli import options
-from clip_voso.clip.recipe import DEFAULT_BACKBONE
+from clip_voso.cli.options import FASTEST, Speed, text
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="labelled images, or a corrected scores.csv")
-    parser.add_argument("--detector", metavar="D", help=f"{options.DETECTOR}, which is left as it is")
-    parser.add_argument("--classes", metavar="C", help=f"names for the source's labels: {options.CLASSES}")
-    parser.add_argument("--val", metavar="SOURCE", help="held-out images of old and new classes, for a new threshold")
-    parser.add_argument("--accept", type=float, metavar="RATE", help="default: the old threshold's rate, or 0.95")
-    options.add_backbone(parser)
-    options.add_output(parser, "the new detector's file")
-    options.add_speed(parser)
+def run(
+    source: Annotated[Positional[str], arg(metavar="SOURCE", help="labelled images, or a corrected scores.csv")],
+    out: Path,
+    detector: options.DetectorFlag = None,
+    classes: Annotated[str | None, text("C", f"names for the source's labels: {options.CLASSES}")] = None,
+    val: Annotated[str | None, text("SOURCE", "held-out images of old and new classes, for a new threshold")] = None,
+    accept: Annotated[float | None, text("RATE", "for --val (default: the old threshold's rate, or 0.95)")] = None,
+    backbone: options.BackboneFlag = None,
+    overwrite: options.Overwrite = False,
+    cache: options.CacheFlag = None,
+    speed: Speed = FASTEST,
+) -> None:
+    """Add images and classes to a detector, or start one from nothing.
 
-
-def run(args: Namespace) -> None:
-    from clip_voso.api.detector import Detector
-    from clip_voso.api.learning import learn
+    Args:
+        out: the new detector's file
+    """
     from clip_voso.base.console import say
-    from clip_voso.base.files import claim_output
-    from clip_voso.base.runtime import Runtime
-    from clip_voso.data.classes import load_classes
-    from clip_voso.data.corrections import open_labelled
+    from clip_voso.cli.outputs import claim
     from clip_voso.data.sources import open_source
-    from clip_voso.detect.fitting import calibrate
-    from clip_voso.training.runs import DETECTOR_FILE
+    from clip_voso.detect.detector import Detector
 
-    if args.detector and args.out.resolve() in (
-        Path(args.detector).resolve(),
-        Path(args.detector, DETECTOR_FILE).resolve(),
-    ):
-        raise VosoError(f"{args.out} is the input detector, which is never changed; choose another --out")
-    claim_output(args.out, args.overwrite)
-    val, runtime = (open_source(args.val) if args.val else None, Runtime.single(args.precision, compile=args.compile))
-    if args.detector:
-        before = Detector.load(args.detector, backbone=args.backbone, device=runtime)
+    held_out = open_source(val) if val else None
+    claim(out, overwrite, source.partition("::")[0], detector, classes, held_out, backbone)
+    if detector:
+        learner = Detector.load(detector, backbone=backbone, device=speed.single())
     else:
-        before = Detector.streaming(args.backbone or DEFAULT_BACKBONE, device=runtime)
-    after = learn(
-        before, open_labelled(args.source, before.classes), load_classes(args.classes) if args.classes else None
-    )
-    if val:
-        after = calibrate(after, val, args.accept or (before.threshold.accept if before.threshold else 0.95))
-    after.save(args.out)
-    say(f"saved {args.out}, with {len(after.classes)} classes")
+        learner = Detector.streaming(backbone or DEFAULT_BACKBONE, device=speed.single())
+    accept = accept or (learner.threshold.accept if learner.threshold else 0.95)
+    learner.partial_fit(source, names=classes, cache=cache)
+    (learner.calibrate(held_out, accept, cache) if held_out else learner).save(out)
+    say(f"saved {out}, with {len(learner.classes)} classes")

@@ -1,38 +1,43 @@
-"""Draw saliency, both virtual outliers and their soft labels for a few images."""
-
-from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from clip_voso.base.errors import VosoError
 from clip_voso.cli import options
+from clip_voso.cli.options import FASTEST, NO_CHANGES, Model, Speed
 
 MOST_IMAGES = 32
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=options.SOURCE)
-    options.add_detector(parser, scoring=False)
-    parser.add_argument("--count", type=options.positive, default=6, metavar="N", help=f"images, up to {MOST_IMAGES}")
-    parser.add_argument("--seed", type=options.count, default=0, metavar="N", help="decides the images and draws")
-    options.add_output(parser, "the PNG file")
-    options.add_speed(parser)
+def run(
+    source: options.SourceArgument,
+    out: Path,
+    detector: options.DetectorFlag = None,
+    count: int = 6,
+    seed: int = 0,
+    overwrite: options.Overwrite = False,
+    model: Model = NO_CHANGES,
+    speed: Speed = FASTEST,
+) -> None:
+    """Draw saliency, both virtual outliers and their soft labels for a few images.
 
-
-def run(args: Namespace) -> None:
-    from clip_voso.api.preview import make_preview
+    Args:
+        out: the PNG file
+        count: images, up to 32
+        seed: decides the images and draws
+    """
+    from clip_voso.api.preview import make_preview, zero_shot_for
     from clip_voso.base.console import say
-    from clip_voso.base.files import claim_output
-    from clip_voso.base.runtime import Runtime
-    from clip_voso.data.classes import ClassList
+    from clip_voso.cli.outputs import claim
     from clip_voso.data.sources import open_source
     from clip_voso.report import plots
 
-    if args.count > MOST_IMAGES:
+    options.at_least(1, count=count)
+    options.at_least(0, seed=seed)
+    if count > MOST_IMAGES:
         raise VosoError(f"a sheet holds at most {MOST_IMAGES} images")
-    source = open_source(args.source)
-    claim_output(args.out, args.overwrite)
-    if not args.detector and not args.classes:
-        labels = (source.known_labels or {sample.label for sample in source.samples()}) - {None}
-        args.classes = ClassList.found_in(source, labels) if len(labels) > 1 else "imagenet"
-    detector = options.open_detector(args, Runtime.single(args.precision, compile=args.compile), args.detector)
-    plots.save(plots.preview_sheet(*make_preview(detector, source, args.count, args.seed)), args.out)
-    say(f"wrote {args.out}")
+    images, runtime = open_source(source), speed.single()
+    claim(out, overwrite, images, detector, *model.files)
+    opened = (
+        model.open(detector, runtime) if detector or model.classes else zero_shot_for(images, model.backbone, runtime)
+    )
+    plots.save(plots.preview_sheet(*make_preview(opened, images, count, seed)), out)
+    say(f"wrote {out}")

@@ -1,36 +1,41 @@
-"""Write any source as shuffled webdataset shards."""
-
 import re
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Annotated
 
 from clip_voso.cli import options
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=options.SOURCE)
-    options.add_output(parser, "the shard folder (default: under data_shards/)", required=False)
-    parser.add_argument("--classes", metavar="C", help=f"{options.CLASSES} (default: the source's)")
-    parser.add_argument("--shard-size", type=options.positive, default=1250, metavar="N", help="images per shard")
-    parser.add_argument("--seed", type=options.count, default=0, metavar="N", help="decides the shuffle")
+def run(
+    source: options.SourceArgument,
+    out: Annotated[Path | None, options.text("DIR", "the shard folder (default: under data_shards/)")] = None,
+    classes: options.ClassesFlag = None,
+    shard_size: int = 1250,
+    seed: int = 0,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Write any source as shuffled webdataset shards.
 
-
-def run(args: Namespace) -> None:
+    Args:
+        shard_size: images per shard
+        seed: decides the shuffle
+    """
     from clip_voso.base.console import say
     from clip_voso.base.runtime import Runtime
     from clip_voso.data.classes import load_classes
     from clip_voso.data.shards import write_shards
     from clip_voso.data.sources import open_source
 
-    source = open_source(args.source, "train")
-    out = args.out or Path("data_shards") / re.sub(r"\W+", "-", "-".join(Path(source.name).parts[-2:])).strip("-")
+    options.at_least(1, shard_size=shard_size)
+    options.at_least(0, seed=seed)
+    images = open_source(source, "train")
+    out = out or Path("data_shards") / re.sub(r"\W+", "-", "-".join(Path(images.name).parts[-2:])).strip("-")
     manifest = write_shards(
-        source,
+        images,
         out,
-        load_classes(args.classes) if args.classes else None,
-        shard_size=args.shard_size,
-        seed=args.seed,
-        overwrite=args.overwrite,
+        load_classes(classes) if classes else None,
+        shard_size=shard_size,
+        seed=seed,
+        overwrite=overwrite,
         threads=Runtime.single(device="cpu").cores,
     )
     say(f"wrote {manifest['count']} images of {len(manifest['classes'])} classes to {out}")

@@ -1,20 +1,20 @@
-"""Learn a prompt on a frozen open_clip model."""
-
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Annotated, Any
 
-from clip_voso.cli import options
+from clip_voso.cli.options import FASTEST, Speed, text
+from clip_voso.cli.recipe_flags import Job, flags_for, given
 from clip_voso.clip.recipe import PromptRecipe
 
-
-def configure(parser: ArgumentParser) -> None:
-    options.add_training(parser, PromptRecipe)
-    parser.add_argument("--bank", type=Path, metavar="DIR", help="a feature bank to share (default: OUT/bank)")
+Flags: Any = flags_for(PromptRecipe)
 
 
-def run(args: Namespace) -> None:
-    recipe = PromptRecipe.resolve(args.recipe, **options.recipe_overrides(args, PromptRecipe))
-    inputs = options.training_inputs(args)
-    from clip_voso.clip.job import train_prompt
+def run(
+    job: Job,
+    settings: Flags,
+    speed: Speed = FASTEST,
+    bank: Annotated[Path | None, text("DIR", "a feature bank to share (default: OUT/bank)")] = None,
+) -> None:
+    """Learn a detector on a frozen open_clip model."""
+    from clip_voso.api.training import train
 
-    train_prompt(recipe=recipe, bank=args.bank, **inputs)
+    train(**job.arguments(), **given(settings), bank=bank, device=speed.launched())

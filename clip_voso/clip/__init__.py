@@ -1,1 +1,1 @@
-"""Prompt learning on a frozen open_clip model."""
+"""Learning a prompt on a frozen open_clip model."""

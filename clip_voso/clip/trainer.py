@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from clip_voso.base.console import progress
 from clip_voso.base.errors import VosoError
 from clip_voso.clip.batches import Batch, Plan
 from clip_voso.clip.losses import Loss, Step
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.detect.scores import unknown_logit
+from clip_voso.detect.scores.text import unknown_logit
 from clip_voso.features.clip.packing import Tokens
 from clip_voso.features.clip.text import TextTower
+from clip_voso.training.loop import cosine_rate, run_steps
 from clip_voso.training.runs import Run
 from clip_voso.voso.outliers import Damage
 
@@ -73,12 +73,12 @@ class PromptTrainer:
         self.optimizer = optimizer([self.context], lr=recipe.learning_rate, weight_decay=recipe.weight_decay)
 
     def fit(self, batches: Callable[[int], Iterator[Batch]], plan: Plan, run: Run) -> Tensor:
-        start = run.resume(self.module, self.optimizer)
-        with progress("training", plan.steps, start) as advance:
+        def steps_from(start: int) -> Iterator[tuple[Tensor, float]]:
             for step, batch in enumerate(batches(start), start):
                 rate = learning_rate(step, plan)
-                run.record(step + 1, plan.steps, self.step(batch, rate), rate)
-                advance(1)
+                yield self.step(batch, rate), rate
+
+        run_steps(run, "train", self.module, self.optimizer, plan.steps, steps_from)
         return self.context.detach()
 
     def step(self, batch: Batch, rate: float) -> Tensor:
@@ -123,4 +123,4 @@ def learning_rate(step: int, plan: Plan) -> float:
         if epoch == 0:
             return COOP_WARM_UP_RATE
         done = (epoch - 1) / math.ceil(plan.steps / plan.steps_per_epoch)
-    return plan.recipe.learning_rate * (1 + math.cos(math.pi * done)) / 2
+    return cosine_rate(plan.recipe.learning_rate, done)

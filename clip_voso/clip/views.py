@@ -17,6 +17,7 @@ from clip_voso.data.images import UnreadableImage, decode
 from clip_voso.data.selection import ImageTable
 from clip_voso.data.stream import prefetch
 from clip_voso.features.clip.vision import ClipEncoder, class_directions
+from clip_voso.features.store import row_ids
 from clip_voso.voso.outliers import draw_damage, mask_view, mix_view, noise_like
 
 VIEWS = "clean", "patches", "masked", "mixed"
@@ -61,17 +62,17 @@ class ViewMaker:
     def row_ids(self, view: str, rows: Rows) -> np.ndarray:
         """Hashes of the image bytes, labels and random numbers behind each row."""
         table = self.table
-        chance = _mix(table.lots[rows.images], rows.draws)
-        crop = _mix(chance, np.array([round(self.recipe.min_crop_area * 1e6)]))
-        ids = _mix(table.digests[rows.images], np.where(self._is_centred(rows.draws), np.uint64(0), crop))
+        chance = row_ids(table.lots[rows.images], rows.draws)
+        crop = row_ids(chance, np.array([round(self.recipe.min_crop_area * 1e6)]))
+        ids = row_ids(table.digests[rows.images], np.where(self._is_centred(rows.draws), np.uint64(0), crop))
         if view in ("masked", "mixed"):
-            ids = _mix(ids, chance, table.labels[rows.images])
-        return _mix(ids, table.digests[self.partners(rows)]) if view == "mixed" else ids
+            ids = row_ids(ids, chance, table.labels[rows.images])
+        return row_ids(ids, table.digests[self.partners(rows)]) if view == "mixed" else ids
 
     def partners(self, rows: Rows) -> np.ndarray:
         """Any other training image, whatever its class."""
         count = len(self.table)
-        offsets = _mix(rows.draws, self.table.lots[rows.images]) % np.uint64(count - 1)
+        offsets = row_ids(rows.draws, self.table.lots[rows.images]) % np.uint64(count - 1)
         return (rows.images + 1 + offsets.astype(np.int64)) % count
 
     def encode(self, jobs: Iterable[tuple[Rows, Collection[str]]]) -> Iterator[dict[str, Tensor]]:
@@ -145,14 +146,3 @@ class ViewMaker:
             mixed = mix_view(images, encoder.normalise(loaded["partners"]), saliency, t2, lam)
             made["mixed"] = torch.column_stack([encoder(mixed).features, t2, lam])
         return made
-
-
-def _mix(*columns: np.ndarray) -> np.ndarray:
-    """SplitMix64 over several columns of integers."""
-    state = np.zeros(1, dtype=np.uint64)
-    for column in columns:
-        state = (state ^ column.astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state = state ^ (state >> np.uint64(31))
-    return state

@@ -1,1 +1,1 @@
-"""Learning new classes from a stream."""
+"""The study of forgetting, for detectors that learn from a stream."""

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clip_voso.base.errors import VosoError
+from clip_voso.detect.heads.linear import LdaHead, LinearHead
 from clip_voso.detect.statistics import ClassStatistics
-from clip_voso.features.encoder import Head
 
 IID_CHECKPOINTS = 5
 FINE_TUNING_EPOCHS = 10
@@ -56,7 +56,9 @@ def check_splits(splits: int, classes: int) -> None:
         raise VosoError(f"--splits must be from 1 to the number of classes ({classes}), not {splits}")
 
 
-def run_study(train: Labelled, test: Labelled, classes: int, splits: int, seed: int, zero_shot: Head | None) -> Study:
+def run_study(
+    train: Labelled, test: Labelled, classes: int, splits: int, seed: int, zero_shot: LinearHead | None
+) -> Study:
     """One split is an IID stream, which is measured after each fifth."""
     generator = torch.Generator().manual_seed(seed)
     groups = torch.arange(classes).tensor_split(splits)
@@ -84,17 +86,19 @@ def run_study(train: Labelled, test: Labelled, classes: int, splits: int, seed: 
     return Study([group.tolist() for group in groups], matrices, overall, references)
 
 
-def _slda(stream: list[Labelled], classes: int) -> Iterator[Head]:
+def _slda(stream: list[Labelled], classes: int) -> Iterator[LinearHead]:
     statistics = ClassStatistics.empty(classes, stream[0].features.shape[1])
     for step in stream:
-        statistics.update(*step)
-        yield statistics.head()
+        statistics = statistics.including(*step)
+        yield LdaHead.of(statistics)
 
 
-def _fine_tuning(stream: list[Labelled], classes: int, generator: torch.Generator) -> Iterator[Head]:
+def _fine_tuning(stream: list[Labelled], classes: int, generator: torch.Generator) -> Iterator[LinearHead]:
     """A linear head, trained on each step's images in turn."""
     dim = stream[0].features.shape[1]
-    head = Head(torch.zeros(classes, dim, requires_grad=True), torch.zeros(classes, requires_grad=True))
+    head = LinearHead(
+        weight=torch.zeros(classes, dim, requires_grad=True), bias=torch.zeros(classes, requires_grad=True)
+    )
     length = stream[0].features.norm(dim=1).mean()  # So that one learning rate suits any encoder.
     for step in stream:
         optimizer = torch.optim.Adam([head.weight], lr=0.1 / float(length))
@@ -104,7 +108,7 @@ def _fine_tuning(stream: list[Labelled], classes: int, generator: torch.Generato
                 optimizer.zero_grad()
                 F.cross_entropy(head(step.features[rows]), step.labels[rows]).backward()
                 optimizer.step()
-        yield Head(head.weight.detach(), head.bias.detach())
+        yield LinearHead(weight=head.weight.detach(), bias=head.bias.detach())
 
 
 def _linear_probe(train: Labelled, test: Labelled) -> float:

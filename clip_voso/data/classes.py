@@ -100,6 +100,23 @@ class ClassList:
                 return rows[0]
         return None
 
+    def take(self, rows: Sequence[int]) -> "ClassList":
+        ids, names = tuple(self.ids[row] for row in rows), tuple(self.names[row] for row in rows)
+        return ClassList(ids, names, tuple(self.numbers[row] for row in rows), self.numbered)
+
+    def positions_of(self, other: "ClassList") -> list[int] | None:
+        """Where each of the `other` classes is in this list, if all are in it."""
+        rows = [self.find(id) for id in other.ids]
+        found = [row for row in rows if row is not None]
+        return found if len(set(found)) == len(other) else None
+
+    def refuse_bare_numbers(self, labels: Iterable[Label]) -> None:
+        """Among named classes, a number may mean one of them or a new one."""
+        if self.ids and not any(id.isdecimal() for id in self.ids):
+            for label in labels:
+                if str(label).isdecimal():
+                    raise VosoError(f"`labels` must be class names, such as {self.ids[0]!r}, not numbers like {label}")
+
     def matcher(self, source: Source) -> Callable[[Label], int]:
         """A function from the labels of `source` to positions in this list."""
         named = named_labels(source)

@@ -18,7 +18,8 @@ import pyarrow.parquet as pq
 
 from clip_voso.base.console import progress, warn
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import atomic, fingerprint
+from clip_voso.base.files import atomic
+from clip_voso.base.hashing import fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.data.classes import ClassList
 from clip_voso.data.decoding import UnreadableImage, decode

@@ -1,1 +1,1 @@
-"""Scores, thresholds, metrics, the detector and its file."""
+"""The detector, its parts and its file."""

@@ -1,198 +1,464 @@
-"""The one detector type: an encoder, a linear head, a score with its fitted state, and a threshold."""
+"""The one detector type: what it knows, a head, a score, and a calibration that is valid for them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
 
-from clip_voso.base.console import warn
-from clip_voso.base.errors import VosoError
-from clip_voso.base.files import save_tensors
-from clip_voso.base.plugins import find, needs_of
-from clip_voso.data.classes import ClassList
-from clip_voso.data.images import UnreadableImage, decode, to_rgb
-from clip_voso.data.samples import FileSlice, Sample
-from clip_voso.data.stream import batched
-from clip_voso.detect.cache import encode_cached
-from clip_voso.detect.scores import SCORES, Evidence, Score
-from clip_voso.detect.threshold import Threshold
-from clip_voso.features.encoder import Encoder, Head
+from clip_voso.base.console import say, warn
+from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_TEMPLATE, NamePosition
+from clip_voso.base.errors import VosoError, expect
+from clip_voso.base.hashing import fingerprint
+from clip_voso.base.runtime import Runtime, Where
+from clip_voso.base.settings import validated
+from clip_voso.data.classes import ClassList, load_classes
+from clip_voso.data.corrections import open_labelled
+from clip_voso.data.given import Images, SourceLike, as_source, several, to_image
+from clip_voso.data.images import Preprocess
+from clip_voso.data.samples import Source
+from clip_voso.data.stream import Item, batched
+from clip_voso.detect.calibration import Calibration, probe_pixels
+from clip_voso.detect.class_text import ClassText
+from clip_voso.detect.file import Contents, read_detector, write_detector
+from clip_voso.detect.heads.blend import TextHead
+from clip_voso.detect.heads.head import Head
+from clip_voso.detect.heads.linear import LdaHead, LinearHead
+from clip_voso.detect.held_out import HeldOutFilter
+from clip_voso.detect.knowledge import Knowledge, Requirement
+from clip_voso.detect.learning import absorb, remember
+from clip_voso.detect.prediction import NO_VERDICT, Outputs, Prediction
+from clip_voso.detect.provenance import Provenance
+from clip_voso.detect.scores.lookup import FunctionScore, ScoreLike, find_score
+from clip_voso.detect.scores.score import Evidence, Score
+from clip_voso.detect.threshold import Threshold, images_needed
+from clip_voso.features.classifier import ClassifierEncoder
+from clip_voso.features.encoder import Encoder, Features, FeatureSpec, embeddings_of, extract
+from clip_voso.features.opening import open_backbone
+from clip_voso.features.stream import feature_batches
 
-DETECTOR_VERSION = 1
-LACKING = {
-    "patches": "patch features, which only open_clip's plain ViTs and `cifar train` models have",
-    "class_embeddings": "class text embeddings, which only prompt and zero-shot detectors have",
-    "negatives": "negative labels, which only prompt and zero-shot detectors have",
-    "whitening": "class statistics, which come from training images",
-    "neighbours": "stored training features, which only `train` and `cifar train` keep",
-    "activation_limit": "the fitted activations of a `cifar train` model or a wrapped classifier",
-    "name_trust": "the blend of names and images that `train` chooses with --image-head",
-}
-
-ImageLike = str | Path | bytes | Image.Image | np.ndarray
-
-
-class Prediction(NamedTuple):
-    class_index: int
-    class_name: str
-    score: float
-    is_id: bool | None  # None while the detector has no threshold
-    confidence: float
-
-
-class Outputs(NamedTuple):
-    """A batch's results on the host."""
-
-    classes: np.ndarray  # Positions in the class list
-    confidence: np.ndarray
-    scores: dict[str, np.ndarray]
+Classes = str | Path | Sequence[str] | Mapping[Any, str] | ClassList
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Detector:
-    encoder: Encoder
+    """Gives each image a class, an OOD score (higher is in-distribution) and, once calibrated, a verdict.
+
+    It is safe to call from several threads. `device` and `precision` default to the best that the machine has.
+    """
+
+    knowledge: Knowledge
     head: Head
-    classes: ClassList
-    score: str
-    state: dict[str, Tensor] = field(default_factory=dict)
-    threshold: Threshold | None = None
-    temperature: float = 1.0  # Calibrates `confidence`. No score reads it.
-    origin: dict[str, Any] = field(default_factory=dict)  # How it was made: the learner, recipe and data.
-    # A detector file may name a user's score, but only the user may have it imported.
-    trusted_score: Score | None = None
+    score: Score
+    provenance: Provenance
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
-        device = self.encoder.runtime.device
-        self.head = Head(*(tensor.to(device) for tensor in self.head))
-        on_host = torch.float64, torch.int64  # Statistics and digests, which no score reads.
-        self.state = {
-            name: tensor.cpu() if tensor.dtype in on_host else tensor.to(device, torch.float32)
-            for name, tensor in self.state.items()
-        }
+        for name in ("head", "score"):
+            object.__setattr__(self, name, getattr(self, name).to(self.runtime.device))
+        if self.calibration and self.calibration.valid_for != self.fingerprint:
+            raise ValueError("this calibration is for other encoders, another head or another score")
+
+    # Making one
+
+    @classmethod
+    def assemble(cls, knowledge: Knowledge, head: Head, score: ScoreLike, provenance: Provenance) -> Self:
+        """From a fitted head. The score is fitted here."""
+        score = find_score(score, head)
+        score.require(knowledge.offers | head.offers)
+        knowledge = knowledge.with_words() if "words" in score.requires else knowledge
+        return cls(knowledge, head, score.fit(knowledge, head), provenance)
+
+    @classmethod
+    def from_text(cls, knowledge: Knowledge, score: ScoreLike, provenance: Provenance) -> Self:
+        """From the context or templates of `knowledge`, applied to its class names."""
+        text = knowledge.text.for_names(knowledge.tower, knowledge.classes.names)
+        knowledge = Knowledge(knowledge.encoders[:1], knowledge.classes, text)
+        return cls.assemble(knowledge, TextHead().fit(knowledge), score, provenance)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        *,
+        score: ScoreLike | None = None,
+        backbone: str | None = None,
+        second_encoder: str | None = None,
+        model: "Detector | None" = None,
+        device: Where = None,
+        precision: str = "auto",
+    ) -> Self:
+        """Open a run folder or a detector file. One saved from `wrap` needs that wrapped `model` again."""
+        expect("path", path, str | os.PathLike, "a run folder or a detector file")
+        expect("model", model, Detector | None, "what Detector.wrap returned")
+        runtime = Runtime.of(device, precision)
+        stored = read_detector(Path(path), runtime, (backbone, second_encoder), model.encoder if model else None)
+        if stored.head is None:
+            return cls.from_text(stored.knowledge, score or stored.score, stored.provenance)
+        detector = cls(stored.knowledge, stored.head, stored.score, stored.provenance)._under(stored.calibration)
+        if detector.calibration and not isinstance(detector.score, FunctionScore):
+            detector = detector._checked_for_precision()
+        return detector.with_score(score) if score else detector
+
+    @classmethod
+    def zero_shot(
+        cls,
+        names: Classes,
+        *,
+        backbone: str = DEFAULT_BACKBONE,
+        templates: str | Sequence[str] = DEFAULT_TEMPLATE,
+        device: Where = None,
+        precision: str = "auto",
+    ) -> Self:
+        """A detector from class names alone: a list, a class file or "imagenet"."""
+        from clip_voso.features.clip.templates import load_templates
+
+        classes, text = load_classes(names), ClassText(templates=load_templates(templates))
+        knowledge = Knowledge((open_backbone(backbone, Runtime.of(device, precision)),), classes, text)
+        return cls.from_text(knowledge, "mcm", Provenance(learner="zero-shot"))
+
+    @classmethod
+    def from_coop(
+        cls,
+        path: str | Path,
+        names: Classes,
+        *,
+        backbone: str = DEFAULT_BACKBONE,
+        name_position: NamePosition = "end",
+        device: Where = None,
+        precision: str = "auto",
+    ) -> Self:
+        """A CoOp or LoCoOp checkpoint. It records no backbone, classes or name position, so you must."""
+        from clip_voso.data.coop_file import read_coop_context
+
+        expect("path", path, str | os.PathLike, "a checkpoint file")
+        name_position = validated("`name_position`", name_position, NamePosition)
+        classes, text = (
+            load_classes(names),
+            ClassText(context=read_coop_context(Path(path)), name_position=name_position),
+        )
+        knowledge = Knowledge((open_backbone(backbone, Runtime.of(device, precision)),), classes, text)
+        return cls.from_text(knowledge, "mcm", Provenance(learner="prompt"))
+
+    @classmethod
+    def streaming(cls, backbone: str = DEFAULT_BACKBONE, *, device: Where = None, precision: str = "auto") -> Self:
+        """A detector with no classes yet. Give it some with `partial_fit`."""
+        knowledge = Knowledge((open_backbone(backbone, Runtime.of(device, precision)),), ClassList((), (), ()))
+        return cls(knowledge, LdaHead(), find_score("mahalanobis"), Provenance(learner="slda"))
+
+    @classmethod
+    def wrap(
+        cls,
+        model: nn.Module,
+        names: Classes,
+        *,
+        size: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+        feature_map: nn.Module | None = None,
+        device: Where = None,
+    ) -> Self:
+        """Your own classifier, which ends in an nn.Linear. `feature_map` is the layer before its average pool."""
+        expect("model", model, nn.Module, "a torch module")
+        preprocess = Preprocess(
+            (validated("`size`", size, PositiveInt),) * 2,
+            validated("`mean`", mean, tuple[float, float, float]),
+            validated("`std`", std, tuple[PositiveFloat, PositiveFloat, PositiveFloat]),
+            "bilinear",
+        )
+        classes = load_classes(names)
+        encoder = ClassifierEncoder(model, preprocess, Runtime.of(device, "fp32"), feature_map)
+        weight, bias = encoder.last.weight.detach().clone(), encoder.last.bias
+        if len(weight) != len(classes):
+            raise VosoError(f"`model` has {len(weight)} outputs, but there are {len(classes)} `names`")
+        head = LinearHead(weight=weight, bias=weight.new_zeros(len(weight)) if bias is None else bias.detach().clone())
+        return cls.assemble(Knowledge((encoder,), classes), head, "msp", Provenance(learner="classifier"))
+
+    def save(self, path: str | Path) -> None:
+        """Write one safetensors file, atomically."""
+        expect("path", path, str | os.PathLike, "a file's path")
+        write_detector(Path(path), Contents(self.knowledge, self.head, self.score, self.provenance, self.calibration))
+
+    # What it is
 
     def __repr__(self) -> str:
-        return f"Detector({len(self.classes)} classes, score {self.score}, {self.threshold or 'no threshold'})"
-
-    def with_score(self, score: str | Score) -> Self:
-        """Under a built-in score, a `module:function` or a function. Another score drops the threshold."""
-        function = find("score", score, SCORES) if isinstance(score, str) else score
-        name = score if isinstance(score, str) else f"{score.__module__}:{score.__name__}"
-        changed = replace(self, score=name, trusted_score=function)
-        changed.require(name, function)
-        return changed if name == self.score else changed.without_threshold(f"it was set for the score {self.score}")
-
-    def without_threshold(self, reason: str) -> Self:
-        if self.threshold:
-            warn(f"the threshold is dropped, because {reason}; `clip-voso calibrate` sets a new one")
-        return replace(self, threshold=None)
+        return f"Detector({len(self.classes)} classes, score {self.score.name}, {self.threshold or 'no threshold'})"
 
     @property
-    def score_function(self) -> Score:
-        if self.trusted_score is None and self.score not in SCORES:
-            raise VosoError(f"this detector's score is your own code; to run it, pass --score {self.score}")
-        return self.trusted_score or SCORES[self.score]
+    def classes(self) -> ClassList:
+        return self.knowledge.classes
 
-    def lacks(self, score: Score) -> list[str]:
-        available = {*self.state, "gradients", *(["patches"] if self.encoder.has_patches else [])}
-        return sorted(needs_of(score) - available)
+    @property
+    def encoders(self) -> tuple[Encoder, ...]:
+        return self.knowledge.encoders
 
-    def require(self, name: str, score: Score) -> None:
-        if lacking := self.lacks(score):
-            raise VosoError(
-                f"this detector cannot give the score {name}: it needs {LACKING.get(lacking[0], lacking[0])}"
-            )
+    @property
+    def encoder(self) -> Encoder:
+        return self.encoders[0]
 
-    def has_seen(self, digests: Any, *uses: str) -> np.ndarray:
-        """Which images, by the digests of their bytes, served one of `uses`: "trained" or "calibrated"."""
-        seen = [self.state[f"{use}_on"].numpy() for use in uses if f"{use}_on" in self.state]
-        return np.isin(digests, np.concatenate(seen)) if seen else np.zeros(len(digests), dtype=bool)
+    @property
+    def runtime(self) -> Runtime:
+        return self.encoder.runtime
 
-    def observe(self, pixels: Tensor, scores: Iterable[Score] = (), cache: Path | None = None) -> Evidence:
-        """Encode uint8 pixels once, with whatever `scores` will need."""
-        patches = any("patches" in needs_of(score) for score in scores)
-        images = self.encoder.normalise(self.encoder.runtime.upload(pixels))
-        return self.evidence(images, *encode_cached(self.encoder, pixels, images, patches, cache))
+    @property
+    def threshold(self) -> Threshold | None:
+        return self.calibration.threshold if self.calibration else None
 
-    def evidence(self, images: Tensor, features: Tensor, patches: Tensor | None) -> Evidence:
-        return Evidence(images, features, patches, self.head(features), self.encoder, self.head, self.state)
+    @property
+    def offers(self) -> set[Requirement]:
+        return self.knowledge.offers | self.head.offers
 
-    def judge(self, evidence: Evidence, scores: dict[str, Score]) -> Outputs:
-        confidence, classes = (evidence.logits / self.temperature).softmax(dim=-1).max(dim=-1)
-        values = {name: score(evidence).cpu().double().numpy() for name, score in scores.items()}
-        for name, batch in values.items():
-            if batch.shape != classes.shape or not np.isfinite(batch).all():
-                raise VosoError(f"the score {name} did not give one finite number per image")
-        return Outputs(classes.cpu().numpy(), confidence.cpu().numpy(), values)
+    @property
+    def needs(self) -> set[FeatureSpec]:
+        return {*embeddings_of(self.encoders), *self.score.needs}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for detectors that give equal scores."""
+        return fingerprint(
+            [encoder.fingerprint for encoder in self.encoders], self.head.fingerprint, self.score.fingerprint
+        )
+
+    @property
+    def trained_on(self) -> set[int]:
+        """Digests of the images that any of its parts was fitted to."""
+        memory = self.knowledge.memory
+        return {*self.provenance.trained_on.tolist(), *(memory.digests.tolist() if memory else ())}
+
+    # Judging
+
+    def predict(self, images: Images) -> list[Prediction]:
+        """A prediction for each path, file's bytes, open file, PIL image or uint8 [height, width, 3] array."""
+        frozen, preprocess = copy.copy(self), self.encoder.preprocess  # Another thread may call `partial_fit`.
+        batches = batched(several(images), self.runtime.batch_size(preprocess.size))
+
+        def load(batch: list[Any]) -> Tensor:
+            return torch.stack([preprocess.pixels(to_image(image)) for image in batch])
+
+        return [found for pixels in map(load, batches) for found in frozen.predictions(frozen.judge_pixels(pixels))]
+
+    def judge_source(
+        self, source: Source, title: str = "scoring", cache: Path | None = None
+    ) -> Iterator[tuple[Item, Prediction | None]]:
+        """This process's share of a source, in order. An unreadable image gets None."""
+        for items, encoded, features in feature_batches(self.encoders, source, self.needs, title, cache):
+            predictions = iter(self.predictions(self.judge(features)) if encoded else ())
+            yield from ((item, None if item.pixels is None else next(predictions)) for item in items)
 
     @torch.no_grad()
-    def predict_pixels(self, pixels: Tensor, cache: Path | None = None) -> list[Prediction]:
+    def judge_pixels(self, pixels: Tensor) -> Outputs:
+        return self.judge(extract(self.encoders, self.runtime.upload(pixels), self.needs))
+
+    def evidence(self, features: Features) -> Evidence:
         if not len(self.classes):
             raise VosoError("this detector has no classes yet; give it some with partial_fit")
-        if not len(pixels):
-            return []
-        score = self.score_function
-        outputs = self.judge(self.observe(pixels, [score], cache), {self.score: score})
+        return Evidence(features, self.head, self.knowledge, self.score)
+
+    @torch.no_grad()
+    def judge(self, features: Features) -> Outputs:
+        evidence = self.evidence(features)
+        confidence, classes = (evidence.logits / self.head.temperature).softmax(dim=-1).max(dim=-1)
+        scores = self.score(evidence)
+        if not isinstance(scores, Tensor) or scores.shape != classes.shape or not scores.isfinite().all():
+            raise VosoError(f"the score {self.score.name} did not give a tensor with one finite number per image")
+        return Outputs(classes.cpu().numpy(), confidence.cpu().numpy(), scores.cpu().double().numpy())
+
+    def predictions(self, outputs: Outputs) -> list[Prediction]:
+        numbers, names, threshold = self.classes.numbers, self.classes.names, self.threshold
         return [
             Prediction(
-                self.classes.numbers[row],
-                self.classes.names[row],
-                value,
-                value >= self.threshold.value if self.threshold else None,
-                confidence,
+                numbers[row], names[row], score, score >= threshold.value if threshold else NO_VERDICT, confidence
             )
-            for row, value, confidence in zip(
-                outputs.classes, outputs.scores[self.score].tolist(), outputs.confidence.tolist(), strict=True
-            )
+            for row, confidence, score in zip(*(column.tolist() for column in outputs), strict=True)
         ]
 
-    def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
-        """A prediction for each path, file's bytes, PIL image or uint8 [height, width, 3] array."""
-        preprocess, predictions = self.encoder.preprocess, []
-        for batch in batched(several(images), self.encoder.runtime.batch_size(preprocess.size)):
-            predictions += self.predict_pixels(torch.stack([preprocess.pixels(to_image(image)) for image in batch]))
-        return predictions
+    def to_pytorch_ood(self) -> Any:
+        """A pytorch-ood detector, with that library's sign. Its `transform` is the one for your data sets."""
+        from clip_voso.detect.pytorch_ood import PytorchOodDetector
 
-    def save(self, path: str | Path, only: Sequence[str] | None = None) -> None:
-        """Write one safetensors file. `only` names the entries of `state` to keep, and leaves out the head."""
-        tensors = {name: value for name, value in self.state.items() if only is None or name in only}
-        for name in tensors.keys() & {"negatives", "neighbours", "rivals"}:  # Large, and already rounded to fp16.
-            tensors[name] = tensors[name].half()
-        if only is None:
-            tensors |= {"head.weight": self.head.weight, "head.bias": self.head.bias}
-            tensors |= {f"encoder.{name}": value for name, value in self.encoder.stored_weights().items()}
-        header = {
-            "encoder": self.encoder.describe(),
-            "preprocess": asdict(self.encoder.preprocess),
-            "classes": asdict(self.classes),
-            "score": self.score,
-            "threshold": asdict(self.threshold) if self.threshold else None,
-            "temperature": self.temperature,
-            "origin": self.origin,
-        }
-        save_tensors(Path(path), "detector", DETECTOR_VERSION, tensors, header)
+        frozen = copy.copy(self)
+        return PytorchOodDetector(self.encoders, self.needs, lambda found: frozen.score(frozen.evidence(found)))
 
+    # Changing it
 
-def several(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
-    if isinstance(images, np.ndarray):
-        return [images] if images.ndim < 4 else images
-    return [images] if isinstance(images, str | Path | bytes | Image.Image) else images
+    def with_score(self, score: ScoreLike) -> Self:
+        """Under a built-in score, a `module:function` or a function. Another score drops the threshold."""
+        wanted, own = find_score(score, self.head), self.score
+        if isinstance(wanted, FunctionScore):
+            if isinstance(own, FunctionScore) and own.name == wanted.name and own.function in (None, wanted.function):
+                wanted.require(self.offers)
+                return replace(self, score=wanted)._checked("as it is written now")
+        elif wanted.kind == own.kind and isinstance(score, str):
+            return copy.copy(self)
+        return self._changed(self.knowledge, self.head, wanted, f"it was set for the score {own.name}")
 
+    def with_classes(self, names: Classes) -> Self:
+        """For another class list. If these are all its own classes, it keeps what it learned of them.
 
-def to_image(image: ImageLike) -> Image.Image:
-    if isinstance(image, np.ndarray) and image.dtype == np.uint8:
-        image = Image.fromarray(image)
-    if isinstance(image, Image.Image):
-        return to_rgb(image)
-    if not isinstance(image, str | Path | bytes):
-        raise VosoError(
-            f"cannot use a {type(image).__name__} as an image; give a path, bytes, PIL image or uint8 array"
+        Otherwise its context (or templates) is applied to the names, and all that came from images is left behind.
+        """
+        classes = load_classes(names)
+        rows = self.classes.positions_of(classes)
+        if rows is not None:
+            knowledge = self.knowledge.for_classes(classes, rows)
+            head = self.head.for_classes(knowledge, torch.tensor(rows))
+            reworded = knowledge.class_text and classes.names != tuple(self.classes.names[row] for row in rows)
+            if len(rows) == len(self.classes) and not reworded:
+                return self.assemble(knowledge, head, self.score, self.provenance)._under(self.calibration)
+            head = head.fit(knowledge) if reworded else head
+            return self._changed(knowledge, head, self.score, "it was set for another class list")
+        if not self.knowledge.class_text:
+            raise VosoError("only prompt and zero-shot detectors can be applied to other class names")
+        if self.knowledge.text.is_per_class:
+            raise VosoError("a per-class context cannot be applied to other class names")
+        score = self.text_score
+        if self.knowledge.memory:
+            warn(
+                f"these are other classes than it has images of, so only its prompt is used, with the score {score.name}"
+            )
+        self._report_drop("it was set for another class list")
+        return self.from_text(replace(self.knowledge, classes=classes), score, self.provenance)
+
+    @property
+    def text_score(self) -> Score:
+        """For where only its text is left: its own score if that will do, or else the one it was trained for."""
+        if self.score.requires <= {"text", "words", "patches"}:
+            return self.score
+        return find_score("neglabel" if self.provenance.recipe.get("unknown_logit") else "mcm")
+
+    def with_negative_words(self, words: str | Iterable[str]) -> Self:
+        """Add your own negative labels, the names of things that must be rejected."""
+        added = validated("`words`", [words] if isinstance(words, str) else words, tuple[str, ...])
+        find_score("neglabel").require(self.offers)
+        text = self.knowledge.text
+        own = tuple(dict.fromkeys((*text.own_words, *filter(None, map(str.strip, added)))))
+        knowledge = replace(self.knowledge, class_text=replace(text, own_words=own, words=None))
+        changed = self._changed(knowledge.with_words(), self.head, self.score, "the negative labels changed")
+        if not changed.score.reads_words:
+            warn(f"the score {self.score.name} reads no negative words here; they count under the score neglabel")
+        return changed
+
+    def without_training(self, templates: str | Sequence[str] = DEFAULT_TEMPLATE) -> Self:
+        """The zero-shot detector for the same backbone and classes."""
+        from clip_voso.features.clip.templates import load_templates
+
+        knowledge = replace(self.knowledge, class_text=ClassText(templates=load_templates(templates)))
+        return self.from_text(knowledge, "mcm", Provenance(learner="zero-shot"))
+
+    def fit(self, source: SourceLike, labels: Iterable[str] | None = None, *, cache: Path | None = None) -> Self:
+        """With all that came from images fitted afresh on these. A learned context or network stays."""
+        given = as_source(source, labels, split="train")
+        if not len(self.classes):
+            return copy.copy(self).partial_fit(given, cache=cache)
+        knowledge = remember(self.knowledge, given, cache)
+        return self._changed(knowledge, self.head.fit(knowledge), self.score, "the detector was fitted again")
+
+    def partial_fit(
+        self,
+        images: SourceLike,
+        labels: Iterable[str] | None = None,
+        *,
+        names: Classes | None = None,
+        cache: Path | None = None,
+    ) -> Self:
+        """Learn, in place, a labelled source, or images and their class names. New names become new classes."""
+        if len(self.classes) and not self.knowledge.class_text and not self.knowledge.memory:
+            raise VosoError("this detector has no statistics of its classes; call `fit` on their images first")
+        if labels is None and isinstance(images, str | os.PathLike):
+            source = open_labelled(os.fspath(images), self.classes)
+        else:
+            source = as_source(images, labels, "images")
+            self.classes.refuse_bare_numbers(source.known_labels if labels is not None else ())
+        if knowledge := absorb(self.knowledge, source, None if names is None else load_classes(names), cache):
+            head = self.head.update(knowledge)
+            score = "mahalanobis" if type(self.head) is LinearHead else self.score
+            learned = self._changed(knowledge, head, score, "the detector has learned new images")
+            object.__setattr__(self, "__dict__", vars(learned))  # One step, so other threads see old or new.
+        return self
+
+    # Its threshold
+
+    def calibrate(self, source: SourceLike, accept: float = 0.95, cache: Path | None = None) -> Self:
+        """With a threshold that accepts the share `accept` of ID images, set on held-out ones."""
+        needed, given = images_needed(accept), as_source(source)
+        scores, digests = self.held_out_scores(given, cache)
+        if len(scores) < needed:
+            raise VosoError(
+                f"{given.name}: {100 * accept:g}% acceptance needs at least {needed} held-out images "
+                f"of the detector's classes, and there are {len(scores)}"
+            )
+        return self.calibrated_on(scores, accept, digests)
+
+    def held_out_scores(self, source: Source, cache: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The scores and digests, over all processes, of the images that may set its threshold."""
+        keep = HeldOutFilter(self.classes, source, self.trained_on)
+        by_digest: dict[int, float] = {}
+        for _, items, features in feature_batches(self.encoders, source, self.needs, "calibrating", cache, keep):
+            if items:  # A copy of an image is no second opinion.
+                by_digest |= dict(zip((item.digest for item in items), self.judge(features).scores, strict=True))
+        keep.report(self.runtime)
+        pairs = sorted({key: value for share in self.runtime.gather(by_digest) for key, value in share.items()}.items())
+        return np.array([score for _, score in pairs]), np.array([digest for digest, _ in pairs], dtype=np.int64)
+
+    def calibrated_on(self, scores: np.ndarray, accept: float, digests: np.ndarray | None = None) -> Self:
+        """With a threshold from scores that ID images got while they were held out. There must be enough."""
+        threshold = Threshold.fit(scores, accept)
+        assert threshold
+        say(str(threshold))
+        calibration = Calibration(
+            threshold=threshold,
+            scores=torch.tensor(scores, dtype=torch.float64),
+            digests=torch.tensor(() if digests is None else digests, dtype=torch.int64),
+            precision=self.runtime.precision,
+            probe_scores=self._probe_scores(),
         )
-    try:
-        return decode(image if isinstance(image, bytes) else Sample("", None, FileSlice(str(image))).read())
-    except UnreadableImage as error:
-        raise UnreadableImage(f"cannot read {'an image' if isinstance(image, bytes) else image}: {error}") from error
+        return self._under(calibration)
+
+    def without_threshold(self) -> Self:
+        return replace(self, calibration=None)
+
+    def _under(self, calibration: Calibration | None) -> Self:
+        """With a calibration that the caller knows to be valid for it."""
+        return replace(self, calibration=calibration and replace(calibration, valid_for=self.fingerprint))
+
+    def _changed(self, knowledge: Knowledge, head: Head, score: ScoreLike, reason: str) -> Self:
+        """Every change goes through here. The threshold stays only if no image's score can have moved."""
+        changed = self.assemble(knowledge, head, score, self.provenance)
+        if changed.fingerprint == self.fingerprint and not isinstance(changed.score, FunctionScore):
+            return changed._under(self.calibration)
+        self._report_drop(reason)
+        return changed
+
+    def _report_drop(self, reason: str) -> None:
+        if self.calibration:
+            warn(f"the threshold is dropped, because {reason}; `clip-voso calibrate` sets a new one")
+
+    def _checked_for_precision(self) -> Self:
+        assert self.calibration
+        then, now = self.calibration.precision, self.runtime.precision
+        if then is None and now != "fp32" and not self.runtime.automatic:
+            warn(f"this file does not say which precision its threshold was set in; if not {now}, `calibrate` it again")
+        if then in (None, now):
+            return self
+        checked = self._checked(f"in {now}, not {then}")
+        if checked.calibration:
+            warn(f"the threshold was set in {then}; it is kept, since {now} hardly moves the scores of test pictures")
+        return checked
+
+    def _checked(self, circumstance: str) -> Self:
+        """Without the threshold, if the probes' scores have moved since it was set."""
+        calibration = self.calibration
+        if not calibration or not len(calibration.probe_scores) or calibration.holds_for(self._probe_scores()):
+            return self
+        self._report_drop(f"the score {self.score.name} gives other values {circumstance}")
+        return self.without_threshold()
+
+    def _probe_scores(self) -> Tensor:
+        return torch.from_numpy(self.judge_pixels(probe_pixels(self.encoder.preprocess.size)).scores)

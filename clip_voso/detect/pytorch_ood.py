@@ -1,13 +1,15 @@
 """Our detectors inside pytorch-ood's benchmarks."""
 
+from collections.abc import Callable, Collection, Sequence
+
 import torch
 from PIL import Image
 from pytorch_ood.api import Detector as TheirDetector
 from torch import Tensor
 
-from clip_voso.base.plugins import needs_of
-from clip_voso.data.images import Normalise, Preprocess, to_rgb
-from clip_voso.detect.detector import Detector
+from clip_voso.data.decoding import to_rgb
+from clip_voso.data.images import Normalise, Preprocess
+from clip_voso.features.encoder import Encoder, Features, FeatureSpec, extract
 
 
 class Transform:
@@ -21,13 +23,15 @@ class Transform:
 
 
 class PytorchOodDetector(TheirDetector):
-    def __init__(self, detector: Detector) -> None:
-        self.detector, self.transform = detector, Transform(detector.encoder.preprocess)
+    def __init__(
+        self, encoders: Sequence[Encoder], specs: Collection[FeatureSpec], score: Callable[[Features], Tensor]
+    ) -> None:
+        self.encoders, self.specs, self.score = encoders, specs, score
+        self.transform = Transform(encoders[0].preprocess)
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
         """Higher for outliers, as pytorch-ood has it."""
-        encoder, score = self.detector.encoder, self.detector.score_function
-        images = x.to(encoder.runtime.device)
-        evidence = self.detector.evidence(images, *encoder(images, "patches" in needs_of(score)))
-        return -score(evidence).to(x.device)
+        first = self.encoders[0]
+        pixels = 255 * (x.to(first.runtime.device) * first.normalise.std + first.normalise.mean)
+        return -self.score(extract(self.encoders, pixels, self.specs)).to(x.device)

@@ -1,18 +1,19 @@
 """Class means and a shared covariance, merged exactly: the basis of streaming LDA and the Mahalanobis score."""
 
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.features.encoder import Head
+from clip_voso.detect.parts import Part
 
 
-@dataclass
-class ClassStatistics:
+class ClassStatistics(Part, kind="statistics"):
     """Float64 on the CPU. Any order or batching of the same features gives the same values."""
+
+    on_host = True
 
     counts: Tensor  # [classes]
     means: Tensor  # [classes, dim]
@@ -20,32 +21,34 @@ class ClassStatistics:
 
     @classmethod
     def empty(cls, classes: int, dim: int) -> Self:
-        return cls(*(torch.zeros(shape, dtype=torch.float64) for shape in ((classes,), (classes, dim), (dim, dim))))
+        zeros = torch.zeros((), dtype=torch.float64).new_zeros
+        return cls(counts=zeros(classes), means=zeros(classes, dim), scatter=zeros(dim, dim))
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, classes: int) -> Self:
-        statistics = cls.empty(classes, features.shape[1])
-        statistics.update(features, labels)
-        return statistics
+        return cls.empty(classes, features.shape[1]).including(features, labels)
 
-    @classmethod
-    def from_state(cls, state: dict[str, Tensor]) -> Self:
-        return cls(*(state[f"class_{name}"].cpu().clone() for name in ("counts", "means", "scatter")))
-
-    def update(self, features: Tensor, labels: Tensor) -> None:
+    def including(self, features: Tensor, labels: Tensor) -> Self:
+        """With more images. A label past the last class opens new ones."""
         features = features.cpu().double()
         present, inverse, counts = labels.cpu().unique(return_inverse=True, return_counts=True)
+        added = max([0, *(present[-1:] + 1 - len(self.counts)).tolist()])
+        all_counts, all_means = F.pad(self.counts, (0, added)), F.pad(self.means, (0, 0, 0, added))
         means = features.new_zeros(len(present), features.shape[1]).index_add_(0, inverse, features) / counts[:, None]
-        before, shift = self.counts[present], means - self.means[present]
+        before, shift = all_counts[present], means - all_means[present]
         share = (counts / (before + counts))[:, None]
         deviations = torch.cat([features - means[inverse], shift * (before[:, None] * share).sqrt()])
-        self.scatter.addmm_(deviations.T, deviations)
-        self.means[present] += share * shift
-        self.counts[present] += counts
+        return type(self)(
+            counts=all_counts.index_add(0, present, counts.double()),
+            means=all_means.index_add(0, present, share * shift),
+            scatter=self.scatter.addmm(deviations.T, deviations),
+        )
 
-    def grow(self, classes: int) -> None:
-        added = classes - len(self.counts)
-        self.counts, self.means = F.pad(self.counts, (0, added)), F.pad(self.means, (0, 0, 0, added))
+    def for_classes(self, rows: Tensor) -> Self:
+        """The classes at `rows`. The shared covariance stays as it is."""
+        counts = self.counts[rows]
+        kept = float(counts.sum() - counts.count_nonzero()) / max(self.degrees_of_freedom, 1)
+        return type(self)(counts=counts, means=self.means[rows], scatter=self.scatter * kept)
 
     @property
     def degrees_of_freedom(self) -> float:
@@ -72,25 +75,15 @@ class ClassStatistics:
             return (between or 1.0) * identity
         return within.lerp(level * identity, self.shrinkage())
 
+    @cached_property
     def whitening(self) -> Tensor:
         """`W` such that Mahalanobis distances are plain ones between `features @ W`."""
         factor = torch.linalg.cholesky(self.covariance())
         return torch.linalg.solve_triangular(factor, torch.eye(len(factor), dtype=factor.dtype), upper=False).T
 
-    def head(self) -> Head:
-        """The LDA classifier under equal priors. Centring changes no prediction, and keeps logits small."""
-        whitening, offsets = self.whitening(), self.means - self.centre
-        weight = offsets @ whitening @ whitening.T
-        bias = -(weight * (self.centre + offsets / 2)).sum(dim=1)
-        return Head(weight.float(), bias.where(self.counts > 0, -1e9).float())
-
-    def to_state(self) -> dict[str, Tensor]:
-        whitening, centre = self.whitening(), self.centre
-        return {
-            "class_counts": self.counts,
-            "class_means": self.means,
-            "class_scatter": self.scatter,
-            "centre": centre.float(),
-            "whitening": whitening.float(),
-            "whitened_means": ((self.means[self.counts > 0] - centre) @ whitening).float(),
-        }
+    def pooled(self) -> Self:
+        """The statistics of the same images as one class."""
+        total = self.counts.sum()
+        mean = self.counts @ self.means / total
+        offsets = (self.means - mean) * self.counts.sqrt()[:, None]
+        return type(self)(counts=total[None], means=mean[None], scatter=self.scatter.addmm(offsets.T, offsets))

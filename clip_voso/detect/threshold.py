@@ -1,16 +1,16 @@
 """Thresholds by the conformal order statistic."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
+from numbers import Real
 
 import numpy as np
 
-from clip_voso.base.errors import VosoError
+from clip_voso.base.errors import VosoError, expect
+from clip_voso.detect.parts import Part
 
 
-@dataclass(frozen=True)
-class Threshold:
+class Threshold(Part, kind="threshold"):
     """Scores at or above `value` are in-distribution. It was the `rank`-th lowest of `images` ID scores."""
 
     value: float
@@ -22,7 +22,11 @@ class Threshold:
     def fit(cls, scores: np.ndarray, accept: float) -> "Threshold | None":
         """The highest threshold that accepts at least `accept` of fresh ID images on average, if there is one."""
         rank = math.floor(_rejected(accept) * (len(scores) + 1))
-        return cls(float(np.sort(scores)[rank - 1]), accept, rank, len(scores)) if rank else None
+        return (
+            cls(value=float(np.sort(scores)[rank - 1]), accept=float(accept), rank=rank, images=len(scores))
+            if rank
+            else None
+        )
 
     def interval(self) -> tuple[float, float]:
         """Where the true acceptance rate lies, with 95% probability."""
@@ -44,6 +48,7 @@ def images_needed(accept: float) -> int:
 
 
 def _rejected(accept: float) -> Fraction:
+    expect("accept", accept, Real, "a number between 0 and 1")
     if not 0 < accept < 1:
-        raise VosoError(f"the acceptance rate must lie between 0 and 1, such as 0.95, not {accept}")
+        raise VosoError(f"`accept`, the acceptance rate, must lie between 0 and 1, such as 0.95, not {accept}")
     return 1 - Fraction(str(accept))  # In floats, (1 - 0.9) * 10 falls short of 1.

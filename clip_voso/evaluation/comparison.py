@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from clip_voso.base.files import fingerprint
-from clip_voso.evaluation.metrics import Ranking, calibration_error, resample_weights
+from clip_voso.base.hashing import fingerprint
+from clip_voso.detect.detector import Detector
+from clip_voso.detect.ranking import Ranking
+from clip_voso.evaluation.metrics import calibration_error, resample_weights
 from clip_voso.evaluation.passes import Entrant, SetResult
 
 MEAN = "mean"
@@ -102,14 +104,12 @@ def compare(
         ids, oods = ([id_results[i] for i in members], {key: [r[i] for i in members] for key, r in ood_results.items()})
         detectors = [entrants[i].detector for i in members]
         digests = np.concatenate([result.columns["digest"] for result in (ids[0], *(r[0] for r in oods.values()))])
-        used = int(
-            np.any([detector.has_seen(digests, "trained", "calibrated") for detector in detectors], axis=0).sum()
-        )
+        used = int(np.isin(digests, [digest for detector in detectors for digest in _images_used(detector)]).sum())
         classification = _classification(ids, resamples)
-        for score in entrants[members[0]].scores:
+        for score in entrants[members[0]].variants:
             by_set = {key: _detection(score, ids, oods[key], resamples, stream) for stream, key in enumerate(oods, 1)}
             id_metrics = dict(classification)
-            thresholds = [d.threshold.value for d in detectors if d.threshold and d.score == score]
+            thresholds = [t.value for i in members if (t := entrants[i].variants[score].threshold)]
             if len(thresholds) == len(detectors):
                 for metrics, results in ((id_metrics, ids), *((by_set[key], oods[key]) for key in oods)):
                     shares = [np.mean(r.scores[score] >= t) for r, t in zip(results, thresholds, strict=True)]
@@ -126,15 +126,22 @@ def compare(
 def _seed_groups(entrants: Sequence[Entrant]) -> list[list[int]]:
     """Entrants are averaged when their seeds, and nothing else, differ."""
     alike = defaultdict(list)
-    for number, (_, detector, scores) in enumerate(entrants):
-        recipe = detector.origin.get("recipe", {})
-        rest = (detector.origin.get("source"), detector.origin.get("images"), sorted(detector.state), list(scores))
-        alike[fingerprint({**recipe, "seed": None}, detector.classes.ids, rest)].append((number, recipe.get("seed")))
+    for number, (_, detector, variants) in enumerate(entrants):
+        made, text = detector.provenance, detector.knowledge.class_text
+        learned_later = sorted(detector.trained_on - set(made.trained_on.tolist()))
+        models = [encoder.fingerprint for encoder in detector.encoders if encoder.identity.kind != "resnet"]
+        rest = made.data, learned_later, models, detector.head.kind, text and text.own_words, list(variants)
+        key = fingerprint({**made.recipe, "seed": None}, detector.classes.ids, detector.classes.names, rest)
+        alike[key].append((number, made.recipe.get("seed")))
     groups = []
     for members in alike.values():
         numbers, seeds = map(list, zip(*members, strict=True))
         groups += [numbers] if len(set(seeds)) == len(seeds) else [[number] for number in numbers]
     return sorted(groups)
+
+
+def _images_used(detector: Detector) -> list[int]:
+    return [*detector.trained_on, *(detector.calibration.digests.tolist() if detector.calibration else ())]
 
 
 def _group_name(names: list[str]) -> str:

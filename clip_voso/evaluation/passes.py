@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from clip_voso.base.errors import VosoError
 from clip_voso.data.samples import Source
-from clip_voso.data.stream import Item, decoded_batches
-from clip_voso.detect.detector import Detector, Outputs
-from clip_voso.detect.scores import Score
+from clip_voso.data.stream import Item
+from clip_voso.detect.detector import Detector
+from clip_voso.detect.prediction import Outputs
+from clip_voso.features.encoder import Features, FeatureSpec
+from clip_voso.features.stream import feature_batches
 
 MISTAKES_KEPT = 8
 THUMBNAIL_SIDE = 112
@@ -24,12 +25,12 @@ THUMBNAIL_SIDE = 112
 class Entrant(NamedTuple):
     name: str
     detector: Detector
-    scores: dict[str, Score]
+    variants: dict[str, Detector]  # The same detector under each score
 
     @property
     def lead_score(self) -> str:
         """The score whose mistakes are shown."""
-        return self.detector.score if self.detector.score in self.scores else next(iter(self.scores))
+        return own if (own := self.detector.score.name) in self.variants else next(iter(self.variants))
 
 
 class Mistake(NamedTuple):
@@ -49,24 +50,21 @@ class SetResult:
     unreadable: list[str]
 
 
-@torch.no_grad()
 def run_set(entrants: Sequence[Entrant], source: Source, is_id: bool, cache: Path | None = None) -> list[SetResult]:
     collectors = [_Collector(entrant, source, is_id) for entrant in entrants]
-    by_encoder = defaultdict(list)
+    # Detectors on the same first encoder get the same pixels, so one pass serves all their encoders.
+    by_first = defaultdict(list)
     for collector in collectors:
-        by_encoder[collector.entrant.detector.encoder.fingerprint].append(collector)
-    for group in by_encoder.values():
-        first = group[0].entrant.detector
-        scores = [score for collector in group for score in collector.entrant.scores.values()]
-        for items, pixels in decoded_batches(source, first.encoder.preprocess, first.encoder.runtime, source.name):
-            seen = first.observe(pixels, scores, cache) if len(pixels) else None
-            for collector in group:
+        by_first[collector.entrant.detector.encoder.fingerprint].append(collector)
+    for group in by_first.values():
+        encoders = {encoder.fingerprint: encoder for member in group for encoder in member.entrant.detector.encoders}
+        shared = [member.specs_among(list(encoders)) for member in group]
+        specs = {spec for mapping in shared for spec in mapping.values()}
+        for items, encoded, features in feature_batches(list(encoders.values()), source, specs, source.name, cache):
+            for collector, mapping in zip(group, shared, strict=True):
                 collector.unreadable += [item.key for item in items if item.pixels is None]
-                if seen:
-                    detector = collector.entrant.detector
-                    evidence = detector.evidence(seen.images, seen.features, seen.patches)
-                    readable = [item for item in items if item.pixels is not None]
-                    collector.add(readable, detector.judge(evidence, collector.entrant.scores))
+                if encoded:
+                    collector.add(encoded, {own: features[spec] for own, spec in mapping.items()})
     return [collector.combined() for collector in collectors]
 
 
@@ -78,7 +76,15 @@ class _Collector:
         self.mistakes: dict[str, list[Mistake]] = defaultdict(list)
         self.unreadable: list[str] = []
 
-    def add(self, items: list[Item], outputs: Outputs) -> None:
+    def specs_among(self, fingerprints: list[str]) -> dict[FeatureSpec, FeatureSpec]:
+        """What it needs, and what that is called where the encoders are those with these `fingerprints`."""
+        positions = [fingerprints.index(encoder.fingerprint) for encoder in self.entrant.detector.encoders]
+        needs = {spec for variant in self.entrant.variants.values() for spec in variant.needs}
+        return {spec: spec._replace(encoder=positions[spec.encoder]) for spec in needs}
+
+    def add(self, items: list[Item], features: Features) -> None:
+        judged = {name: variant.judge(features) for name, variant in self.entrant.variants.items()}
+        outputs = judged[self.entrant.lead_score]
         labels = [self.match(item.label) if self.is_id and item.label is not None else -1 for item in items]
         columns = {
             "part": np.array([item.part for item in items]),
@@ -87,7 +93,7 @@ class _Collector:
             "prediction": outputs.classes.copy(),
             "confidence": outputs.confidence.copy(),
         }
-        self.batches.append(SetResult(columns, {name: s.copy() for name, s in outputs.scores.items()}, {}, []))
+        self.batches.append(SetResult(columns, {name: found.scores.copy() for name, found in judged.items()}, {}, []))
         for kind, badness, item, caption in self._candidates(items, labels, outputs):
             kept = self.mistakes[kind]
             if len(kept) < MISTAKES_KEPT or badness > kept[-1].badness:
@@ -98,8 +104,8 @@ class _Collector:
     def _candidates(
         self, items: list[Item], labels: list[int], outputs: Outputs
     ) -> Iterator[tuple[str, float, Item, str]]:
-        names, scores = self.entrant.detector.classes.names, outputs.scores[self.entrant.lead_score]
-        for item, label, guess, confidence, score in zip(items, labels, *outputs[:2], scores, strict=True):
+        names = self.entrant.detector.classes.names
+        for item, label, guess, confidence, score in zip(items, labels, *outputs, strict=True):
             caption = f"{names[guess]}, score {score:.4g}"
             yield ("rejected", -score, item, caption) if self.is_id else ("accepted", score, item, caption)
             if label not in (-1, guess):
@@ -107,7 +113,7 @@ class _Collector:
 
     def combined(self) -> SetResult:
         own = self.batches, dict(self.mistakes), self.unreadable
-        shares = self.entrant.detector.encoder.runtime.gather(own)
+        shares = self.entrant.detector.runtime.gather(own)
         batches = [batch for share in shares for batch in share[0]]
         if not batches:
             raise VosoError(f"none of the images of {self.source.name} is readable")

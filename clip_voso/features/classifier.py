@@ -1,15 +1,16 @@
 """A user's own torch classifier, as an encoder."""
 
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import tensor_fingerprint
+from clip_voso.base.hashing import tensor_fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Preprocess
-from clip_voso.features.encoder import Encoded, Encoder, Head
+from clip_voso.features.encoder import Encoded, Encoder, Identity
+from clip_voso.features.hooks import tapped
 
 
 class ClassifierEncoder(Encoder):
@@ -18,32 +19,31 @@ class ClassifierEncoder(Encoder):
     def __init__(
         self, model: nn.Module, preprocess: Preprocess, runtime: Runtime, feature_map: nn.Module | None
     ) -> None:
-        super().__init__(preprocess, runtime)
+        super().__init__(Identity("classifier", tensor_fingerprint(model.state_dict())), preprocess, runtime)
         linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
         if not linears:
-            raise VosoError("the model has no nn.Linear layer to serve as its head")
+            raise VosoError("`model` has no nn.Linear layer to serve as its head")
+        if feature_map is not None and not any(module is feature_map for module in model.modules()):
+            raise VosoError("`feature_map` must be one of the model's own layers")
         self.model, self.last, self.feature_map = model.eval(), linears[-1], feature_map
         self.has_patches = feature_map is not None
-        self._weights = tensor_fingerprint(model.state_dict())
         self.to(runtime.device)
         probe = torch.randn(2, 3, *preprocess.size, generator=torch.Generator().manual_seed(0)).to(runtime.device)
-        with torch.no_grad():
-            if not torch.allclose(self.head(self(probe).features), model(probe), atol=1e-3, rtol=1e-2):
-                raise VosoError("the model's output must be the logits of its last nn.Linear layer")
-
-    @property
-    def head(self) -> Head:
-        weight, bias = self.last.weight.detach(), self.last.bias
-        return Head(weight, weight.new_zeros(len(weight)) if bias is None else bias.detach())
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "classifier", "weights": self._weights}
+        try:
+            with torch.no_grad():
+                is_last = torch.allclose(self.last(self(probe).features), model(probe), atol=1e-3, rtol=1e-2)
+        except (RuntimeError, TypeError, KeyError, ValueError, AssertionError) as error:
+            raise VosoError(
+                f"`model` cannot give logits for RGB images of `size` {preprocess.size}: {error}"
+            ) from error
+        if not is_last:
+            raise VosoError("the output of `model` must be the logits of its last nn.Linear layer")
 
     def forward(self, images: Tensor, patches: bool = False) -> Encoded:
         seen: dict[str, Tensor] = {}
-        with (
-            self.last.register_forward_pre_hook(lambda _, inputs: seen.update(features=inputs[0])),
-            (self.feature_map or self.last).register_forward_hook(lambda _, __, output: seen.update(map=output)),
-        ):
+        with ExitStack() as taps:
+            taps.enter_context(tapped(self.last, lambda features, _: seen.update(features=features)))
+            if patches and self.feature_map is not None:
+                taps.enter_context(tapped(self.feature_map, lambda _, output: seen.update(map=output)))
             self.model(images)
         return Encoded(seen["features"].float(), seen["map"].flatten(2).mT.float() if patches else None)

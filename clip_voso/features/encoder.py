@@ -1,15 +1,28 @@
-"""What a learner supplies to make a detector: an encoder and a linear head."""
+"""What every encoder is, and how a part of a detector asks it for features."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import fingerprint
+from clip_voso.base.hashing import fingerprint, tensor_fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Normalise, Preprocess
+
+
+class FeatureSpec(NamedTuple):
+    """One output of one of a detector's encoders. "images" is that encoder's normalised input."""
+
+    kind: Literal["embedding", "patches", "images"] = "embedding"
+    encoder: int = 0
+
+
+EMBEDDING, PATCHES, IMAGES = FeatureSpec("embedding"), FeatureSpec("patches"), FeatureSpec("images")
+Features = dict[FeatureSpec, Tensor]
 
 
 class Encoded(NamedTuple):
@@ -17,22 +30,41 @@ class Encoded(NamedTuple):
     patches: Tensor | None = None  # [batch, patches, dim]
 
 
+@dataclass(frozen=True)
+class Identity:
+    """How to build an encoder again, and a hash that proves its weights."""
+
+    kind: Literal["clip", "timm", "resnet", "classifier"]
+    weights: str
+    model: str | None = None  # None for a model in a local folder, whose path is private
+    pretrained: str | None = None
+    quick_gelu: bool = False  # What to pass to stock open_clip as `force_quick_gelu`
+    activation: str | None = None  # None where the weights decide it
+    width: int | None = None
+
+    @property
+    def spec(self) -> str:
+        return "/".join(filter(None, (self.model, self.pretrained))) or "a local model"
+
+    def matches(self, other: "Identity") -> bool:
+        activations = {self.activation, other.activation} - {None}
+        return self.weights == other.weights and len(activations) < 2
+
+
 class Encoder(nn.Module, ABC):
-    """A frozen model from normalised images to features."""
+    """A frozen model from normalised images to features. All encoders of a detector get the same pixels."""
 
     has_patches = False
+    unit_length = False  # Whether features are directions, as opposed to raw activations.
 
-    def __init__(self, preprocess: Preprocess, runtime: Runtime) -> None:
+    def __init__(self, identity: Identity, preprocess: Preprocess, runtime: Runtime) -> None:
         super().__init__()
-        self.preprocess, self.runtime = preprocess, runtime
+        self.identity, self.preprocess, self.runtime = identity, preprocess, runtime
         self.normalise = Normalise(preprocess)
+        self._row_shapes: dict[str, tuple[int, ...]] = {}
 
     @abstractmethod
     def forward(self, images: Tensor, patches: bool = False) -> Encoded: ...
-
-    @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """What a detector file needs to rebuild this encoder: its `kind`, a hash of its `weights`, and more."""
 
     def with_saliency(self, images: Tensor, directions: Tensor, patches: bool = False) -> tuple[Encoded, Tensor]:
         """Also a map in [0, 1] of each image's evidence for its direction in feature space."""
@@ -42,15 +74,44 @@ class Encoder(nn.Module, ABC):
         """The weights that a detector file must carry, because they cannot be downloaded."""
         return {}
 
+    @torch.no_grad()
+    def row_shape(self, kind: str) -> tuple[int, ...]:
+        """The shape of one image's "embedding" or "patches"."""
+        if not self._row_shapes:
+            encoded = self(torch.zeros(1, 3, *self.preprocess.size, device=self.runtime.device), self.has_patches)
+            shapes = {"embedding": encoded.features, "patches": encoded.patches}
+            self._row_shapes = {name: tuple(rows.shape[1:]) for name, rows in shapes.items() if rows is not None}
+        return self._row_shapes[kind]
+
+    @property
+    def model_fingerprint(self) -> str:
+        """Equal for encoders that compute the same function, up to rounding."""
+        return fingerprint(self.identity.weights, self.identity.activation, asdict(self.preprocess))
+
     @property
     def fingerprint(self) -> str:
         """Equal for encoders that give equal features."""
-        return fingerprint(self.describe()["weights"], asdict(self.preprocess), self.runtime.precision)
+        return fingerprint(self.model_fingerprint, self.runtime.precision)
 
 
-class Head(NamedTuple):
-    weight: Tensor  # [classes, dim]
-    bias: Tensor  # [classes]
+def extract(encoders: Sequence[Encoder], pixels: Tensor, specs: Collection[FeatureSpec]) -> Features:
+    """At least the features asked for, of pixels from 0 to 255. Each encoder runs at most once."""
+    features: Features = {}
+    for number, encoder in enumerate(encoders):
+        if kinds := {spec.kind for spec in specs if spec.encoder == number}:
+            features[FeatureSpec("images", number)] = images = encoder.normalise(pixels)
+            if kinds != {"images"}:
+                features[FeatureSpec("embedding", number)], patches = encoder(images, "patches" in kinds)
+                if patches is not None:
+                    features[FeatureSpec("patches", number)] = patches
+    return features
 
-    def __call__(self, features: Tensor) -> Tensor:
-        return features @ self.weight.T + self.bias
+
+def embeddings_of(encoders: Sequence[Encoder]) -> list[FeatureSpec]:
+    return [FeatureSpec("embedding", number) for number in range(len(encoders))]
+
+
+def sampled_fingerprint(model: nn.Module) -> str:
+    """A sample of each tensor tells any two trainings apart, and takes no time to hash."""
+    sample = {key: value.flatten()[:: max(1, value.numel() // 1024)] for key, value in model.named_parameters()}
+    return tensor_fingerprint(sample)

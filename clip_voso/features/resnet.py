@@ -1,15 +1,14 @@
 """A trained ResNet as a detector's encoder, and its class activation maps."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from clip_voso.base.files import tensor_fingerprint
+from clip_voso.base.hashing import tensor_fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Preprocess
-from clip_voso.features.encoder import Encoded, Encoder, Head
+from clip_voso.features.encoder import Encoded, Encoder, Identity
 from clip_voso.features.networks import make_trunk
 from clip_voso.voso.regions import enlarge, scale_min_max
 
@@ -20,14 +19,11 @@ class ResNetEncoder(Encoder):
     def __init__(
         self, architecture: str, width: int, weights: Mapping[str, Tensor], preprocess: Preprocess, runtime: Runtime
     ) -> None:
-        super().__init__(preprocess, runtime)
-        self._description = {"architecture": architecture, "width": width, "weights": tensor_fingerprint(weights)}
+        identity = Identity("resnet", tensor_fingerprint(weights), architecture, width=width)
+        super().__init__(identity, preprocess, runtime)
         self.trunk = make_trunk(architecture, width)[0]
         self.trunk.load_state_dict(weights)
         self.eval().requires_grad_(False).to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "resnet", **self._description}
 
     def stored_weights(self) -> dict[str, Tensor]:
         return self.trunk.state_dict()
@@ -41,10 +37,10 @@ class ResNetEncoder(Encoder):
         return Encoded(maps.mean(dim=(2, 3))), _activation_map(maps, directions, images)
 
     @torch.no_grad()
-    def top_class_saliency(self, images: Tensor, head: Head) -> Tensor:
+    def top_class_saliency(self, images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """The class activation map (Zhou et al. 2016) of each image's predicted class."""
         maps = self._maps(images)
-        return _activation_map(maps, head.weight[head(maps.mean(dim=(2, 3))).argmax(dim=1)], images)
+        return _activation_map(maps, weight[(maps.mean(dim=(2, 3)) @ weight.T + bias).argmax(dim=1)], images)
 
     def _maps(self, images: Tensor) -> Tensor:
         with self.runtime.autocast():

@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from clip_voso.base.files import atomic
+from clip_voso.detect.ranking import Ranking
 from clip_voso.evaluation.comparison import Row
-from clip_voso.evaluation.metrics import Ranking, reliability
+from clip_voso.evaluation.metrics import reliability
 
 # Users' names stay text, even with a $ in them.
 STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}

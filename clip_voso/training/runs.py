@@ -1,155 +1,148 @@
-"""A run's folder: its lock, recipe, metrics log and checkpoint. The detector file marks it as finished."""
+"""A run's folder: its lock, recipe, metrics log and checkpoints. The detector file marks it as finished."""
 
 import json
-import math
 import shutil
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from filelock import FileLock, Timeout
-from torch import Tensor, nn
 
-from clip_voso.base.console import say
+from clip_voso.base.defaults import DETECTOR_FILE, RECIPE_FILE
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import load_tensors, save_tensors, write_text
+from clip_voso.base.files import write_text
+from clip_voso.base.migration import upgrade_recipe
 from clip_voso.base.runtime import Runtime
 from clip_voso.base.settings import Settings
+from clip_voso.training.checkpoints import Checkpoint
 
-DETECTOR_FILE = "detector.safetensors"
-CHECKPOINT_VERSION = 1
-SECONDS_BETWEEN_CHECKPOINTS = 10
+S = TypeVar("S", bound=Settings)
+
+LOG_FILE = "metrics.jsonl"
+CAM_MODEL_FILE = "cam-model.safetensors"
+RESULTS = RECIPE_FILE, LOG_FILE, CAM_MODEL_FILE, DETECTOR_FILE
+SCRATCH = ".clip-voso-unfinished"
 
 
 class Run:
-    def __init__(self, folder: Path, recipe: Settings, runtime: Runtime, overwrite: bool, trackers: Any) -> None:
+    def __init__(self, folder: Path, recipe: Settings, runtime: Runtime, overwrite: bool) -> None:
         self.folder, self.recipe, self.runtime, self.overwrite = folder, recipe, runtime, overwrite
-        self.scratch = folder / ".clip-voso-unfinished"
+        self.scratch = folder / SCRATCH
+        # An earlier run's files stay as they are until this one has finished.
+        replaces = (folder / DETECTOR_FILE).exists() or (
+            not self.scratch.exists() and any((folder / name).exists() for name in RESULTS)
+        )
+        self.output = self.scratch / "new" if replaces or (self.scratch / "new").exists() else folder
         self.data: dict[str, Any] = {}  # What the learner adds to tell this run from another.
-        self._trackers = trackers
-        self._log = folder / "metrics.jsonl"
-        self._pending: list[tuple[int, Tensor, float]] = []
-        self._saved_at = time.monotonic()
+        self.trackers: Any = None
 
-    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer, stage: str = "train") -> int:
-        """Load this run's checkpoint of `stage`, if there is one, and return the number of steps done."""
-        self._model, self._optimizer, self._stage = model, optimizer, stage
-        done = 0
-        if (found := self._checkpoint(stage)) is not None:
-            tensors, done = found
-            model.load_state_dict({k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")})
-            state: dict[int, dict[str, Tensor]] = {}
-            for key, value in tensors.items():
-                if key.startswith("optimizer."):
-                    _, index, name = key.split(".")
-                    state.setdefault(int(index), {})[name] = value
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-            say(f"resuming from step {done}")
-        self.runtime.wait()  # No process may write a checkpoint before all have read this one.
-        if self.runtime.is_main:
-            lines = self._log.read_text().splitlines(keepends=True) if self._log.exists() else []
-            rows = [(line, json.loads(line)) for line in lines if line.endswith("\n")]
-            kept = [line for line, row in rows if row["stage"] != stage or row["step"] <= done]
-            write_text(self._log, "".join(kept))
-            write_text(self.folder / "recipe.toml", self.recipe.to_toml())
-        return done
-
-    def refuse_other_settings(self) -> None:
-        """Fail before any long work if the folder holds another unfinished run."""
-        for path in self.scratch.glob("[!.]*.safetensors"):
-            self._checkpoint(path.stem)
-        self.runtime.wait()
-
-    def record(self, step: int, steps: int, loss: Tensor, learning_rate: float) -> None:
-        """Log a step and checkpoint now and then. A GPU is only waited for at every fiftieth step."""
-        self._pending.append((step, loss, learning_rate))
-        if step < steps and loss.device.type != "cpu" and len(self._pending) < 50:
-            return
-        losses = torch.stack([loss for _, loss, _ in self._pending]).tolist()
-        rows = [
-            {"stage": self._stage, "step": number, "loss": value, "learning_rate": rate}
-            for (number, _, rate), value in zip(self._pending, losses, strict=True)
-        ]
-        self._pending.clear()
-        for row, value in zip(rows, losses, strict=True):
-            if not math.isfinite(value):
-                raise VosoError(
-                    f"the loss became {value} at step {row['step']}; lower the learning rate or check the loss"
-                )
-        if not self.runtime.is_main:
-            return
-        with self._log.open("a") as log:
-            log.writelines(json.dumps(row) + "\n" for row in rows)
-        if self._trackers:
-            for row in rows:
-                self._trackers.log({key: row[key] for key in ("loss", "learning_rate")}, step=row["step"])
-        if step == steps or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
-            self._save(step)
-
-    def _save(self, step: int) -> None:
-        tensors = {f"model.{name}": value for name, value in self._model.state_dict().items()}
-        if not all(value.isfinite().all() for value in tensors.values()):
-            raise VosoError(f"the weights became NaN by step {step}; lower the learning rate or check the loss")
-        for index, state in self._optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer.{index}.{name}": value for name, value in state.items() if value is not None}
-        header = {"step": step, "identity": self._identity()}
-        save_tensors(self.scratch / f"{self._stage}.safetensors", "checkpoint", CHECKPOINT_VERSION, tensors, header)
-        self._saved_at = time.monotonic()
-
-    def _identity(self) -> dict[str, Any]:
+    @property
+    def identity(self) -> dict[str, Any]:
         return json.loads(json.dumps(asdict(self.recipe) | self.data))
 
-    def _checkpoint(self, stage: str) -> tuple[dict[str, Tensor], int] | None:
-        path = self.scratch / f"{stage}.safetensors"
-        if not path.exists():
+    def checkpoint_path(self, stage: str) -> Path:
+        return self.scratch / f"{stage}.safetensors"
+
+    def checkpoint(self, stage: str, quiet: bool = False) -> Checkpoint | None:
+        """This run's own. Another run's is an error, unless it may be overwritten."""
+        if not (found := Checkpoint.read(self.checkpoint_path(stage), quiet)):
             return None
-        tensors, header = load_tensors(path, "checkpoint", CHECKPOINT_VERSION)
-        changed = [key for key, value in self._identity().items() if header["identity"].get(key) != value]
+        recorded = upgrade_recipe(found.identity, found.version, self.identity)
+        changed = [key for key, value in self.identity.items() if recorded.get(key) != value]
         if changed and not self.overwrite:
             raise VosoError(
                 f"{self.folder} holds an unfinished run with different {', '.join(changed)}; "
                 "repeat its command to resume it, or pass --overwrite to start again"
             )
-        return None if changed else (tensors, header["step"])
+        return None if changed else found
+
+    def refuse_other_settings(self) -> None:
+        """Fail before any long work if the folder holds another unfinished run."""
+        for stage in ("cam", "train"):
+            self.checkpoint(stage, quiet=True)
+        self.runtime.wait()
+
+    def begin(self, stage: str, done: int) -> None:
+        """Write the recipe, and cut the stage's log back to the steps that are `done`."""
+        self.runtime.wait()  # No process may write a checkpoint before all have read the last one.
+        if not self.runtime.is_main:
+            return
+        log, kept = self.output / LOG_FILE, []
+        resumes = any(self.scratch.glob("[!.]*.safetensors")) and log.exists()
+        for line in log.read_text(errors="replace").splitlines() if resumes else ():
+            with suppress(ValueError, KeyError, TypeError):  # A kill can cut a line short.
+                row = json.loads(line)
+                kept += [line + "\n"] if row["stage"] != stage or row["step"] <= done else []
+        write_text(log, "".join(kept))
+        write_text(self.output / RECIPE_FILE, self.recipe.to_toml())
+
+    def log(self, stage: str, rows: Sequence[tuple[int, float, float]]) -> None:
+        with (self.output / LOG_FILE).open("a") as log:
+            for step, loss, rate in rows:
+                log.write(json.dumps({"stage": stage, "step": step, "loss": loss, "learning_rate": rate}) + "\n")
+                if self.trackers:
+                    self.trackers.log({"loss": loss, "learning_rate": rate}, step=step)
 
 
 @contextmanager
 def open_run(
     folder: Path, recipe: Settings, runtime: Runtime, overwrite: bool = False, log_with: Sequence[str] = ()
 ) -> Iterator[Run]:
-    """Hold the folder for one run. An earlier detector stays in place until the new one replaces it."""
+    """Hold the folder for one run."""
     if folder.is_file():
         raise VosoError(f"{folder} is a file; name a folder for the run")
     if (folder / DETECTOR_FILE).exists() and not overwrite:
         raise VosoError(f"{folder} holds a finished run; choose another --out, or pass --overwrite")
+    run = Run(folder, recipe, runtime, overwrite)
+    if run.output != folder and not overwrite:
+        raise VosoError(f"{folder} holds a recipe.toml or metrics.jsonl; choose another --out, or pass --overwrite")
+    runtime.wait()  # All have seen the folder as it was.
     with ExitStack() as stack:
-        run = Run(folder, recipe, runtime, overwrite, _trackers(log_with, folder, recipe, runtime))
         if runtime.is_main:
-            _claim(run, stack)
+            stack.enter_context(_claimed(run))
+        run.trackers = _trackers(log_with, folder, recipe, runtime)
         runtime.wait()
         yield run
         runtime.wait()
-        if runtime.is_main:
-            shutil.rmtree(run.scratch, ignore_errors=True)
-            for tracker in run._trackers.trackers if run._trackers else ():
-                tracker.finish()
+        for tracker in run.trackers.trackers if run.trackers and runtime.is_main else ():
+            tracker.finish()
+    runtime.wait()
 
 
-def _claim(run: Run, stack: ExitStack) -> None:
-    ours = run.scratch.exists() or (run.folder / DETECTOR_FILE).exists()
-    if not ours and not run.overwrite and ((run.folder / "recipe.toml").exists() or run._log.exists()):
-        raise VosoError(f"{run.folder} holds a recipe.toml or metrics.jsonl; choose another --out, or pass --overwrite")
-    if not run.scratch.exists():
-        run._log.unlink(missing_ok=True)
+def resumed_recipe(folder: Path, recipe: S) -> S:
+    """With the defaults of its day, if the folder holds an unfinished run from an earlier release."""
+    found = Checkpoint.read(folder / SCRATCH / "train.safetensors", quiet=True)
+    if not found:
+        return recipe
+    then = upgrade_recipe({}, found.version, [spec.name for spec in fields(recipe)])
+    return recipe.override({key: found.identity.get(key, value) for key, value in then.items()})
+
+
+@contextmanager
+def _claimed(run: Run) -> Iterator[None]:
+    is_new = not run.folder.exists()
     run.scratch.mkdir(parents=True, exist_ok=True)
     try:
-        stack.enter_context(FileLock(run.scratch / "lock", timeout=0))
+        lock = FileLock(run.scratch / "lock", timeout=0).acquire()
     except Timeout as error:
         raise VosoError(f"another run is writing to {run.folder}") from error
+    with lock:
+        try:
+            yield
+        except BaseException:
+            if {path.name for path in run.scratch.iterdir()} <= {"lock", "new"}:  # There is nothing to resume from.
+                shutil.rmtree(run.scratch, ignore_errors=True)
+                for name in RESULTS if run.output == run.folder else ():
+                    (run.folder / name).unlink(missing_ok=True)
+                if is_new and not any(run.folder.iterdir()):
+                    run.folder.rmdir()
+            raise
+        for name in RESULTS if run.output != run.folder else ():
+            if (run.output / name).exists():
+                (run.output / name).replace(run.folder / name)
+        shutil.rmtree(run.scratch, ignore_errors=True)
 
 
 def _trackers(names: Sequence[str], folder: Path, recipe: Settings, runtime: Runtime) -> Any:

@@ -1,24 +1,33 @@
 """The first and last steps of every training run, whatever it trains: choosing images, and calibrating."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from clip_voso.base.console import say
-from clip_voso.base.files import tensor_fingerprint
+from clip_voso.base.console import say, warn
+from clip_voso.base.defaults import DETECTOR_FILE
+from clip_voso.base.hashing import fingerprint, tensor_fingerprint
 from clip_voso.data.classes import ClassList
-from clip_voso.data.samples import Source
+from clip_voso.data.decoding import UnreadableImage
+from clip_voso.data.samples import Source, count_of, digest
 from clip_voso.data.selection import Selection, select_images
 from clip_voso.detect.detector import Detector
-from clip_voso.detect.fitting import calibrate
+from clip_voso.detect.provenance import Provenance
 from clip_voso.detect.threshold import images_needed
-from clip_voso.training.runs import DETECTOR_FILE, Run
-from clip_voso.voso.settings import TrainingSettings
+from clip_voso.training.recipe import TrainingRecipe
+from clip_voso.training.runs import Run
+
+CLASSES_SHOWN = 40
+PARTS_SAMPLED = 64
 
 
 def choose_images(
-    run: Run, recipe: TrainingSettings, train: Source, val: Source | None, classes: ClassList | None
+    run: Run, recipe: TrainingRecipe, train: Source, val: Source | None, classes: ClassList | None
 ) -> Selection:
     if classes:
         classes.check(train)
@@ -34,13 +43,26 @@ def choose_images(
     )
     if val:
         selection.classes.check(val, unlabelled_ok=True)
+    selection = _without_empty_classes(selection)
     images = selection.train
     columns = {"digests": images.digests, "labels": images.labels, "lots": images.lots}
     run.data["images"] = tensor_fingerprint({name: torch.tensor(column) for name, column in columns.items()})
     run.data["classes"] = selection.classes.names
     held_out = f", and {len(selection.held_out)} held out for the threshold" if len(selection.held_out) else ""
     say(f"{len(images)} training images in {len(selection.classes)} classes{held_out}")
+    say("\n".join(_class_lines(selection)))
     return selection
+
+
+def provenance_of(learner: str, recipe: TrainingRecipe, train: Source, selection: Selection) -> Provenance:
+    return Provenance(
+        learner=learner,
+        recipe=recipe.shareable(),
+        images=len(selection.train),
+        unreadable=len(selection.unreadable),
+        data=_sampled_digest(train) if recipe.shots else _whole_digest(selection),
+        trained_on=torch.tensor(selection.train.digests).unique(),
+    )
 
 
 def held_out_source(selection: Selection, val: Source | None) -> Source:
@@ -48,23 +70,60 @@ def held_out_source(selection: Selection, val: Source | None) -> Source:
 
 
 def finish(
-    run: Run,
-    recipe: TrainingSettings,
-    detector: Detector,
-    selection: Selection,
-    val: Source | None,
-    file: str = DETECTOR_FILE,
-    cache: Path | None = None,
+    run: Run, detector: Detector, held_out: Source, accept: float, file: str = DETECTOR_FILE, cache: Path | None = None
 ) -> Detector:
-    """Note what the detector was trained on, set its threshold, and save it."""
-    detector = replace(
-        detector,
-        state=detector.state | {"trained_on": torch.tensor(selection.train.digests)},
-        origin=detector.origin
-        | {"source": Path(selection.source).name, "images": len(selection.train), "unreadable": selection.unreadable},
-    )
-    detector = calibrate(detector, held_out_source(selection, val), recipe.accept, cache)
+    """Set the threshold, and save the detector."""
+    scores, digests = detector.held_out_scores(held_out, cache)
+    if len(scores) >= images_needed(accept):
+        detector = detector.calibrated_on(scores, accept, digests)
+    else:
+        warn(
+            f"no threshold: {100 * accept:g}% acceptance needs at least {images_needed(accept)} held-out images, and "
+            f"there are {len(scores)}; is_id stays empty until `clip-voso calibrate` gets enough"
+        )
     if run.runtime.is_main:
-        detector.save(run.folder / file)
+        detector.save(run.output / file)
     say(f"saved {run.folder / file}")
     return detector
+
+
+def _without_empty_classes(selection: Selection) -> Selection:
+    """A class with a name alone is on another scale than the rest, and would take their images."""
+    classes, present = selection.classes, np.unique(selection.train.labels)
+    if len(present) == len(classes):
+        return selection
+    absent = [classes.ids[row] for row in np.setdiff1d(np.arange(len(classes)), present)]
+    names = ", ".join(absent[:10]) + (f" and {len(absent) - 10} more" if len(absent) > 10 else "")
+    warn(f"{selection.source} has no images of {names}, so the detector leaves out these classes")
+    train, held_out = (
+        replace(table, labels=np.searchsorted(present, table.labels)) for table in (selection.train, selection.held_out)
+    )
+    return replace(selection, classes=classes.take(present.tolist()), train=train, held_out=held_out)
+
+
+def _class_lines(selection: Selection) -> Iterator[str]:
+    """Of a long list, the classes with the fewest images, which are the likeliest mistakes."""
+    classes, counts = selection.classes, np.bincount(selection.train.labels)
+    shown = np.sort(counts.argsort(kind="stable")[:CLASSES_SHOWN])
+    for row in shown:
+        id, name = classes.ids[row], classes.names[row]
+        yield f"{counts[row]:>8}  {name}" + (f" ({id})" if id.replace("_", " ") != name else "")
+    if len(shown) < len(counts):
+        rest = np.delete(counts, shown)
+        yield f"  and {len(rest)} more classes, with {rest.min()} to {rest.max()} images each"
+
+
+def _whole_digest(selection: Selection) -> str:
+    tables = selection.train, selection.held_out
+    pairs = np.unique(np.concatenate([np.column_stack([table.digests, table.labels]) for table in tables]), axis=0)
+    return tensor_fingerprint({"images": torch.from_numpy(pairs)})
+
+
+def _sampled_digest(source: Source) -> str:
+    """With few shots most images are never read. So it takes the first of some parts, whatever the seed."""
+    parts = source.parts[:1] if source.remote else source.parts[:: -(-len(source.parts) // PARTS_SAMPLED)]
+    found = []
+    for sample in (sample for part in parts for sample in islice(part.samples(), 8)):
+        with suppress(UnreadableImage):
+            found.append((digest(sample.read()), sample.label))
+    return fingerprint(found, count_of(source.parts), len(source.parts))

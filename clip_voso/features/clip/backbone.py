@@ -7,24 +7,12 @@ from typing import Any
 
 import open_clip
 import torch
+from open_clip.layers import QuickGELU
 
-from clip_voso.base.errors import VosoError, unknown
-from clip_voso.base.files import tensor_fingerprint
+from clip_voso.base.errors import VosoError, expect, unknown
 from clip_voso.data.images import Preprocess
-
-
-@dataclass(frozen=True)
-class Identity:
-    """The arguments that give stock open_clip this model, and a hash that proves the weights."""
-
-    model: str
-    pretrained: str | None
-    quick_gelu: bool
-    weights: str
-
-    @property
-    def spec(self) -> str:
-        return f"{self.model}/{self.pretrained}" if self.pretrained else self.model
+from clip_voso.features.encoder import Identity, sampled_fingerprint
+from clip_voso.features.places import remember_place
 
 
 @dataclass(frozen=True)
@@ -36,8 +24,10 @@ class Backbone:
     scale: float
 
 
-def parse_backbone(spec: str) -> tuple[str, str | None]:
+def parse_backbone(spec: str | Path) -> tuple[str, str | None]:
     """open_clip's model name and tag for `NAME`, `NAME/TAG`, `hf-hub:ORG/REPO` or a folder."""
+    expect("backbone", spec, str | Path, "a model's name or a folder")
+    spec = str(spec)
     if spec.startswith("hf-hub:"):
         return spec, None
     folder = Path(spec.removeprefix("local-dir:")).expanduser()
@@ -85,7 +75,9 @@ def load_backbone(spec: str) -> Backbone:
         config["interpolation"],
         config["resize_mode"],
     )
-    # A sample of each tensor tells any two trainings apart, and takes no time to hash.
-    sample = {key: value.flatten()[:: max(1, value.numel() // 1024)] for key, value in model.named_parameters()}
-    identity = Identity(name, tag, quick_gelu, tensor_fingerprint(sample))
+    activation = "quick-gelu" if any(isinstance(module, QuickGELU) for module in model.modules()) else "standard"
+    is_local = name.startswith("local-dir:")
+    identity = Identity("clip", sampled_fingerprint(model), None if is_local else name, tag, quick_gelu, activation)
+    if is_local:
+        remember_place(identity, Path(name.removeprefix("local-dir:")))
     return Backbone(model, tokenizer, preprocess, identity, float(torch.exp(model.logit_scale)))

@@ -7,21 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clip_voso.features.hooks import tapped
+
 
 def gradient_saliency(
     visual: Any, encode: Callable[[Tensor], Tensor], images: Tensor, directions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Features, and activation times gradient of their match with `directions` at a late layer."""
-    tapped: list[Tensor] = []
+    outputs: list[Tensor] = []
 
-    def tap(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        tapped.append(output.detach().requires_grad_())  # The backward pass stops here.
-        return tapped[-1].clone()
+    def tap(_: Tensor, output: Tensor) -> Tensor:
+        outputs.append(output.detach().requires_grad_())  # The backward pass stops here.
+        return outputs[-1].clone()
 
-    with torch.enable_grad(), _late_layer(visual).register_forward_hook(tap):
+    with torch.enable_grad(), tapped(_late_layer(visual), tap):
         features = encode(images)
-        (gradient,) = torch.autograd.grad((features * directions).sum(), tapped[-1])
-    evidence = gradient.float() * tapped[-1].detach().float()
+        (gradient,) = torch.autograd.grad((features * directions).sum(), outputs[-1])
+    evidence = gradient.float() * outputs[-1].detach().float()
     if evidence.ndim == 3:  # Tokens, with any class and register tokens first.
         side = math.isqrt(evidence.shape[1])
         return features.detach(), evidence.sum(dim=-1)[:, -side * side :].unflatten(1, (side, side))

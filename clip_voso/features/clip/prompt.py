@@ -6,20 +6,19 @@ import torch
 from torch import Tensor
 
 from clip_voso.base.errors import VosoError
-from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.features.clip.packing import Tokens
 from clip_voso.features.clip.text import TextTower, slot
 
 
-def initial_context(tower: TextTower, recipe: PromptRecipe, classes: int) -> Tensor:
+def initial_context(tower: TextTower, text: str, length: int, classes: int | None, seed: int) -> Tensor:
     """[length, width], or [classes, length, width]. Vectors beyond the initial words are random and come first."""
-    words = tower.inner_tokens(recipe.context_init)
-    length = recipe.context_length or len(words)
+    words = tower.inner_tokens(text)
+    length = length or len(words)
     if length >= tower.length:
         raise VosoError(f"context_length must be below the backbone's {tower.length} tokens")
     words = words[:length]
-    shape = (*([classes] if recipe.per_class_context else []), length, tower.embedding.embedding_dim)
-    context = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(recipe.seed))
+    shape = (*([classes] if classes else []), length, tower.embedding.embedding_dim)
+    context = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     context = context.to(tower.runtime.device)
     context[..., length - len(words) :, :] = tower.embedding.weight[list(words)]
     return context

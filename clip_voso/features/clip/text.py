@@ -4,8 +4,7 @@ A prompt is a tuple of token ids in which `slot(i)`, a negative number, stands f
 """
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from clip_voso.base.errors import VosoError
 from clip_voso.base.runtime import Runtime
 from clip_voso.features.clip.backbone import Backbone
 from clip_voso.features.clip.packing import Packed, Tokens, pack, token_count
+from clip_voso.features.hooks import tapped
 
 Layout = Packed | Tensor
 
@@ -81,7 +81,7 @@ class TextTower:
             features = self._encode_packed(layout, context, dtype)
         else:
             with (
-                self._inserting(layout, context),
+                tapped(self.embedding, lambda _, embedded: _with_context(embedded, layout, context)),
                 torch.autocast(self.runtime.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
             ):
                 features = self.backbone.model.encode_text(layout.where(layout >= 0, self._filler), normalize=False)
@@ -125,11 +125,6 @@ class TextTower:
         if projection is None:
             return pooled
         return projection(pooled) if isinstance(projection, torch.nn.Linear) else pooled @ projection
-
-    @contextmanager
-    def _inserting(self, tokens: Tensor, context: Tensor | None) -> Iterator[None]:
-        with self.embedding.register_forward_hook(lambda _, __, out: _with_context(out, tokens, context)):
-            yield
 
 
 def _with_context(embedded: Tensor, tokens: Tensor, context: Tensor | None) -> Tensor:

@@ -1,6 +1,5 @@
 """The frozen image tower, as a detector's encoder."""
 
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,8 +21,10 @@ from clip_voso.voso.regions import scale_by_rank
 class ClipEncoder(Encoder):
     """Unit features from an open_clip image tower. It casts the backbone's tower in place."""
 
+    unit_length = True
+
     def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
-        super().__init__(backbone.preprocess, runtime)
+        super().__init__(backbone.identity, backbone.preprocess, runtime)
         self.backbone = backbone
         self.visual = backbone.model.visual
         self.has_patches = is_plain_vit(self.visual)
@@ -37,9 +38,6 @@ class ClipEncoder(Encoder):
     @cached_property
     def text(self) -> TextTower:
         return TextTower(self.backbone, self.runtime)
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "clip", **asdict(self.backbone.identity)}
 
     def forward(self, images: Tensor, patches: bool = False) -> Encoded:
         return self._encode_vit(images, patches)[0] if self.has_patches else Encoded(self._encode_whole(images))
@@ -66,7 +64,7 @@ class ClipEncoder(Encoder):
 _open: WeakValueDictionary[tuple[Any, Runtime], ClipEncoder] = WeakValueDictionary()
 
 
-def open_encoder(spec: str, runtime: Runtime) -> ClipEncoder:
+def open_clip_encoder(spec: str, runtime: Runtime) -> ClipEncoder:
     """Detectors on the same backbone share one copy of it."""
     key = parse_backbone(spec), runtime
     encoder = _open[key] = _open.get(key) or ClipEncoder(load_backbone(spec), runtime)

@@ -3,13 +3,17 @@
 import gzip
 from collections.abc import Mapping
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from clip_voso.base.console import progress
-from clip_voso.base.files import cache_folder, fingerprint, load_tensors, save_tensors
+from clip_voso.base.console import progress, warn
+from clip_voso.base.errors import Damaged
+from clip_voso.base.files import cache_folder
+from clip_voso.base.hashing import fingerprint
+from clip_voso.base.tensor_files import load_tensors, save_tensors
 from clip_voso.data.stream import batched
 from clip_voso.features.clip.text import TextTower
 
@@ -64,14 +68,23 @@ def mine_negatives(vocabulary: Mapping[str, Tensor], classes: Tensor, own: Tenso
 
 def _embed_cached(tower: TextTower, texts: list[str], kind: str) -> Tensor:
     runtime = tower.runtime
-    folder = cache_folder() / "words" / fingerprint(tower.backbone.identity.weights, str(tower.dtype), CACHE_VERSION)
+    identity = tower.backbone.identity
+    folder = cache_folder() / "words" / fingerprint(identity.weights, identity.activation, str(tower.dtype))
     blocks = [(folder / f"{fingerprint(block)}.safetensors", block) for block in batched(texts, WORDS_PER_FILE)]
     own = runtime.share(blocks)
-    with progress(f"embedding {kind}, once per backbone", sum(not path.exists() for path, _ in own)) as advance:
-        for path, block in own:
-            if not path.exists():
-                embeddings = tower.embed(tower.tokenize(block), exact=False).half()
+    loaded = [_read_cached(path) for path, _ in own]
+    with progress(f"embedding {kind}, once per backbone", sum(found is None for found in loaded)) as advance:
+        for number, (path, block) in enumerate(own):
+            if loaded[number] is None:
+                loaded[number] = embeddings = tower.embed(tower.tokenize(block), exact=False).half().cpu()
                 save_tensors(path, "word cache", CACHE_VERSION, {"embeddings": embeddings}, {})
                 advance(1)
-    loaded = [load_tensors(path, "word cache", CACHE_VERSION)[0]["embeddings"] for path, _ in own]
-    return torch.cat(runtime.gather_shares(loaded)).to(runtime.device).float()
+    return torch.cat([block for block in runtime.gather_shares(loaded) if block is not None]).to(runtime.device).float()
+
+
+def _read_cached(path: Path) -> Tensor | None:
+    try:
+        return load_tensors(path, "word cache", CACHE_VERSION).tensors["embeddings"] if path.exists() else None
+    except Damaged:
+        warn(f"{path} is damaged; its words are embedded again", any_process=True)
+        return None

@@ -10,10 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from clip_voso.base.errors import VosoError
 from clip_voso.base.files import atomic
 from clip_voso.data.samples import Source
-from clip_voso.data.stream import batched, decoded_batches
+from clip_voso.data.stream import batched
 from clip_voso.data.tables import csv_text
 from clip_voso.detect.detector import Detector
 
@@ -22,7 +21,7 @@ COLUMNS = "key", "class_index", "class_name", "score", "is_id"
 
 def write_scores(detector: Detector, source: Source, out: Path, cache: Path | None = None) -> Counter[str]:
     """Write a row per image, in the source's order whatever the number of processes, and count the verdicts."""
-    runtime = detector.encoder.runtime
+    runtime = detector.runtime
     scratch = out.with_name(f".{runtime.gather(uuid.uuid4().hex[:12])[0]}.{out.name}")
     counts: Counter[str] = Counter()
     try:
@@ -31,8 +30,6 @@ def write_scores(detector: Detector, source: Source, out: Path, cache: Path | No
                 spool.write(json.dumps([part, row]) + "\n")
                 counts["unreadable" if row[3] == "" else row[4] or "undecided"] += 1
         counts = sum(runtime.gather(counts), Counter())
-        if counts["unreadable"] == counts.total():
-            raise VosoError(f"none of the {counts.total()} images of {source.name} is readable")
         if runtime.is_main:
             _merge([scratch / str(rank) for rank in range(runtime.world_size)], out)
         runtime.wait()
@@ -42,15 +39,12 @@ def write_scores(detector: Detector, source: Source, out: Path, cache: Path | No
 
 
 def _rows(detector: Detector, source: Source, cache: Path | None) -> Iterator[tuple[int, list[Any]]]:
-    encoder = detector.encoder
-    for items, pixels in decoded_batches(source, encoder.preprocess, encoder.runtime, "scoring"):
-        predictions = iter(detector.predict_pixels(pixels, cache))
-        for item in items:
-            if item.pixels is None:
-                yield item.part, [item.key, "", "", "", ""]
-            else:
-                index, name, score, is_id, _ = next(predictions)
-                yield item.part, [item.key, index, name, score, "" if is_id is None else str(is_id).lower()]
+    for item, found in detector.judge_source(source, cache=cache):
+        if found is None:
+            yield item.part, [item.key, "", "", "", ""]
+        else:
+            verdict = str(found.is_id).lower() if detector.threshold else ""
+            yield item.part, [item.key, found.class_index, found.class_name, found.score, verdict]
 
 
 def _merge(spools: list[Path], out: Path) -> None:

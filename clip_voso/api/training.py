@@ -1,0 +1,85 @@
+"""Training, as the commands `train` and `cifar train` do it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from clip_voso.base.errors import expect
+from clip_voso.base.runtime import Runtime, Where
+from clip_voso.data.classes import load_classes
+from clip_voso.data.given import SourceLike, as_source
+from clip_voso.detect.detector import Classes, Detector
+
+
+def train(
+    images: SourceLike,
+    labels: Iterable[str] | None = None,
+    *,
+    out: str | Path | None = None,
+    recipe: str | Path = "voso",
+    val: SourceLike | None = None,
+    classes: Classes | None = None,
+    bank: str | Path | None = None,
+    overwrite: bool = False,
+    log_with: Sequence[str] = (),
+    device: Where = None,
+    precision: str = "auto",
+    **settings: Any,
+) -> Detector:
+    """Learn a detector on a frozen open_clip model. `settings` override the recipe. Only `out` keeps a run."""
+    from clip_voso.clip.job import train_prompt
+    from clip_voso.clip.recipe import PromptRecipe
+
+    expect("out", out, str | os.PathLike | None, "a folder's path")
+    expect("bank", bank, str | os.PathLike | None, "a folder's path")
+    resolved = PromptRecipe.resolve(recipe, **settings)
+    with TemporaryDirectory() as scratch:
+        return train_prompt(
+            as_source(images, labels, "images", "train"),
+            Path(out or scratch),
+            resolved,
+            Runtime.of(device, precision),
+            val=None if val is None else as_source(val, argument="val"),
+            classes=None if classes is None else load_classes(classes),
+            bank=Path(bank) if bank else None,
+            overwrite=overwrite,
+            log_with=log_with,
+        )
+
+
+def train_resnet(
+    images: SourceLike,
+    labels: Iterable[str] | None = None,
+    *,
+    out: str | Path,
+    recipe: str | Path = "voso",
+    val: SourceLike | None = None,
+    classes: Classes | None = None,
+    aux: SourceLike | None = None,
+    cam_model: str | Path | None = None,
+    overwrite: bool = False,
+    log_with: Sequence[str] = (),
+    device: Where = None,
+    precision: str = "auto",
+    **settings: Any,
+) -> Detector:
+    """Train a ResNet from scratch. `aux` holds real outliers, for the recipes that need them."""
+    from clip_voso.cifar.job import train_network
+
+    expect("out", out, str | os.PathLike, "a folder's path")
+    runtime = Runtime.of(device, precision)
+    return train_network(
+        as_source(images, labels, "images", "train"),
+        Path(out),
+        recipe,
+        settings,
+        runtime,
+        val=None if val is None else as_source(val, argument="val"),
+        classes=None if classes is None else load_classes(classes),
+        aux=None if aux is None else as_source(aux, argument="aux", split="train"),
+        cam_model=Detector.load(cam_model, device=runtime) if cam_model else None,
+        overwrite=overwrite,
+        log_with=log_with,
+    )

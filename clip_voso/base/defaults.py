@@ -1,0 +1,11 @@
+"""Defaults and choices that the command line shows, kept where reading them imports nothing."""
+
+from typing import Literal
+
+DEFAULT_BACKBONE = "ViT-B-16-quickgelu/openai"
+DEFAULT_TEMPLATE = "a photo of a {}."
+DETECTOR_FILE = "detector.safetensors"
+RECIPE_FILE = "recipe.toml"
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+NamePosition = Literal["end", "middle", "front"]

@@ -1,0 +1,42 @@
+"""The commands. Each is a typed function `run`, from which tyro makes flags and help."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+import tyro
+
+from clip_voso.base.errors import unknown
+
+# From what the user types to a module of this package.
+COMMANDS = {
+    "demo": "demo",
+    "shard": "shard",
+    "train": "train",
+    "score": "score",
+    "evaluate": "evaluate",
+    "calibrate": "calibrate",
+    "export": "export",
+    "import": "import_coop",
+    "preview": "preview",
+    "cifar train": "cifar",
+    "learn": "learn",
+    "continual": "continual",
+}
+
+
+def dispatch(words: list[str]) -> None:
+    for name in COMMANDS:
+        if words[: len(name.split())] == name.split():
+            style = tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone
+            return tyro.cli(_command(name), prog=f"clip-voso {name}", args=words[len(name.split()) :], config=style)
+    if words and words[-1] not in ("-h", "--help"):
+        raise unknown("command", words[0], COMMANDS)
+    print('usage: clip-voso COMMAND [--help]\n\nMake an image classifier say "none of my classes".\n')
+    for name in COMMANDS:
+        print(f"  {name:<13}{str(_command(name).__doc__).splitlines()[0]}")
+    sys.exit(0 if words else 2)
+
+
+def _command(name: str) -> Callable[..., None]:
+    return import_module(f"{__package__}.{COMMANDS[name]}").run

@@ -1,0 +1,53 @@
+"""Making sure, before a long job, that its output may be written."""
+
+from pathlib import Path
+
+from clip_voso.base.defaults import DETECTOR_FILE, RECIPE_FILE
+from clip_voso.base.errors import VosoError
+from clip_voso.base.files import claim_output
+from clip_voso.data.samples import FileSlice, Source
+
+# What makes a folder a run, a model or a data set.
+FOLDER_FILES = (
+    DETECTOR_FILE,
+    RECIPE_FILE,
+    "metrics.jsonl",
+    "manifest.json",
+    "metadata.*",
+    "*config.json",
+    "*model.*",
+    "*.tar",
+    "*.parquet",
+)
+
+
+def claim(out: Path, overwrite: bool, *inputs: Source | str | Path | None) -> None:
+    """Refuse to replace any of the command's `inputs`, and any other file unless asked."""
+    if out.is_file() and any(_is_part_of(out, given) for given in inputs if given):
+        raise VosoError(f"{out} is an input of this command, which is never changed; choose another --out")
+    claim_output(out, overwrite)
+
+
+def _is_part_of(out: Path, given: Source | str | Path) -> bool:
+    if isinstance(given, Source):
+        from clip_voso.data.folders import is_image
+
+        if _is_part_of(out, given.name.partition("::")[0]):
+            return True
+        if given.remote or not (is_image(str(out)) or out.suffix in (".tar", ".parquet", ".npy")):
+            return False
+        if out.suffix in (".parquet", ".npy"):  # Read into memory, so their samples name no file.
+            return True
+        files = {sample.content.path for sample in given.samples() if isinstance(sample.content, FileSlice)}
+        return any(_is_same(out, Path(file)) for file in files)
+    path = Path(given).expanduser()
+    return _is_same(out, path) or (
+        _is_same(out.resolve().parent, path) and any(out.resolve().match(name) for name in FOLDER_FILES)
+    )
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False

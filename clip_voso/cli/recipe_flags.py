@@ -1,0 +1,40 @@
+"""A flag for each setting of a recipe, and the other options of the training commands."""
+
+from dataclasses import dataclass, field, fields, make_dataclass
+from pathlib import Path
+from typing import Annotated, Any, Optional
+
+from tyro.conf import arg
+
+from clip_voso.base.settings import Settings
+from clip_voso.cli.options import SOURCE, ClassesFlag, Overwrite, text
+
+
+def flags_for(recipe_type: type[Settings]) -> Any:
+    """A dataclass of the recipe's settings, in which None stands for a flag that was not given."""
+    names = f"{', '.join(recipe_type.built_in)} or a TOML file"
+    specs: list[Any] = [("recipe", Annotated[str, text("NAME", names)], field(default="voso"))]
+    for spec in fields(recipe_type):
+        described = arg(help=spec.metadata["help"], help_behavior_hint=f"(voso: {spec.default!r})")
+        specs.append((spec.name, Annotated[Optional[spec.type], described], field(default=None)))  # noqa: UP045
+    return make_dataclass("Recipe", specs, frozen=True, namespace={"__doc__": "Each setting overrides the recipe."})
+
+
+def given(flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(flags).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Job:
+    """The images and the run's folder."""
+
+    train: Annotated[str, arg(metavar="SOURCE", help=f"labelled images: {SOURCE}")]
+    out: Path
+    """the run's folder; the same command resumes an unfinished run"""
+    val: Annotated[str | None, text("SOURCE", "other ID images, for the threshold")] = None
+    classes: ClassesFlag = None
+    overwrite: Overwrite = False
+    log_with: Annotated[tuple[str, ...], text("TRACKER ...", "such as tensorboard or wandb")] = ()
+
+    def arguments(self) -> dict[str, Any]:
+        return {"images" if name == "train" else name: value for name, value in vars(self).items()}

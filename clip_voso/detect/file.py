@@ -1,0 +1,123 @@
+"""The detector file: one safetensors file, whose JSON header describes the parts and names their tensors."""
+
+import tomllib
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from clip_voso.base.defaults import DETECTOR_FILE, RECIPE_FILE
+from clip_voso.base.errors import Damaged, VosoError
+from clip_voso.base.migration import DETECTOR_VERSION, upgrade_detector
+from clip_voso.base.runtime import Runtime
+from clip_voso.base.tensor_files import load_tensors, save_tensors
+from clip_voso.data.classes import ClassList
+from clip_voso.data.images import Preprocess
+from clip_voso.detect.calibration import Calibration
+from clip_voso.detect.heads.head import Head
+from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.parts import PartReader, PartWriter
+from clip_voso.detect.provenance import Provenance
+from clip_voso.detect.scores import SCORES
+from clip_voso.detect.scores.lookup import score_type
+from clip_voso.detect.scores.score import Score
+from clip_voso.features.encoder import Encoder, Identity
+from clip_voso.features.opening import open_identified
+from clip_voso.features.places import find_place
+
+PLACE_SETTINGS = {"clip": "backbone", "timm": "second_encoder"}
+
+
+class Contents(NamedTuple):
+    knowledge: Knowledge
+    head: Head | None  # None in a bare context, whose head and score are fitted when it is opened
+    score: Score
+    provenance: Provenance
+    calibration: Calibration | None
+
+
+def write_detector(path: Path, contents: Contents) -> None:
+    knowledge, writer = contents.knowledge, PartWriter()
+    first, *others = knowledge.encoders
+    parts = {"text": knowledge.class_text, "memory": knowledge.memory} | contents._asdict()
+    header = {
+        "encoder": asdict(first.identity),
+        "other_encoders": [asdict(encoder.identity) for encoder in others],
+        "preprocess": asdict(first.preprocess),
+        "classes": asdict(knowledge.classes),
+        "threshold": contents.calibration and contents.calibration.threshold.stored_fields(),  # For other programs
+    } | {name: writer.write(part, name) for name, part in parts.items() if name != "knowledge"}
+    weights = {f"encoder.{name}": value for name, value in first.stored_weights().items()}
+    save_tensors(path, "detector", DETECTOR_VERSION, writer.tensors | weights, header)
+
+
+def read_detector(
+    path: Path, runtime: Runtime, places: Sequence[str | None] = (), wrapped: Encoder | None = None
+) -> Contents:
+    """`places` say where each encoder's model is now. `wrapped` is the user's classifier. Weights must match."""
+    if path.is_dir():
+        if not (path / DETECTOR_FILE).exists():
+            raise VosoError(f"{path} holds no finished run: it has no {DETECTOR_FILE}")
+        path /= DETECTOR_FILE
+    if ".pth" in path.name and zipfile.is_zipfile(path):
+        raise VosoError(f"{path} is a PyTorch checkpoint; `clip-voso import` converts CoOp's and LoCoOp's")
+    stored = load_tensors(path, "detector", DETECTOR_VERSION)
+    for name in SCORES:
+        score_type(name)  # Importing a part is what makes its kind known.
+    try:
+        header, tensors = upgrade_detector(*stored)
+        reader = PartReader(tensors)
+        text, memory, head, score, provenance, calibration = (
+            reader.read(header[name]) for name in ("text", "memory", *Contents._fields[1:])
+        )
+        identities = [Identity(**entry) for entry in (header["encoder"], *header["other_encoders"])]
+        preprocess, classes = Preprocess(**header["preprocess"]), ClassList(**header["classes"])
+    except (KeyError, TypeError) as error:
+        raise Damaged(f"{path} has a part that this clip-voso does not know ({error}); upgrade clip-voso") from error
+
+    if any(places[len(identities) :]):
+        raise VosoError(f"{path} has no second encoder, and cannot use {places[-1]}")
+    runtime = runtime.preferring(calibration and calibration.precision)
+    weights = {name.removeprefix("encoder."): value for name, value in tensors.items() if name.startswith("encoder.")}
+    encoders: list[Encoder] = [wrapped] if wrapped else []
+    for identity, place in list(zip(identities, [*places, None, None], strict=False))[len(encoders) :]:
+        geometry = encoders[0].preprocess if encoders else preprocess
+        encoders.append(_open(path, identity, place, geometry, weights, runtime))
+    for identity, encoder in zip(identities, encoders, strict=True):
+        if not identity.matches(encoder.identity):
+            raise VosoError(f"{path} was made with {identity.spec}, and this model has other weights")
+    if encoders[0].preprocess != preprocess:
+        raise VosoError(f"{path} was made with {preprocess}, and this model has other preprocessing")
+    text = text and text.to(encoders[0].runtime.device)
+    return Contents(Knowledge(tuple(encoders), classes, text, memory), head, score, provenance, calibration)
+
+
+def _open(
+    path: Path,
+    identity: Identity,
+    place: str | None,
+    geometry: Preprocess,
+    weights: dict[str, Tensor],
+    runtime: Runtime,
+) -> Encoder:
+    if place and identity.kind not in PLACE_SETTINGS:
+        raise VosoError(f"{path} has its own model, and cannot use the backbone {place}")
+    if not place and identity.kind in PLACE_SETTINGS:
+        place = (
+            identity.spec if identity.model else find_place(identity) or _setting(path, PLACE_SETTINGS[identity.kind])
+        )
+    try:
+        return open_identified(identity, place, geometry, weights, runtime)
+    except VosoError as error:
+        raise VosoError(f"{path}: {error}") from error
+
+
+def _setting(path: Path, name: str) -> Any:
+    """From the recipe of the run that the file lies in."""
+    with suppress(OSError, ValueError):
+        return tomllib.loads(path.with_name(RECIPE_FILE).read_text(encoding="utf-8")).get(name)
+    return None

@@ -1,0 +1,57 @@
+"""Heads that are one linear layer on the first encoder's features."""
+
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from clip_voso.base.errors import VosoError
+from clip_voso.detect.heads.head import Head
+from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.parts import fitted
+from clip_voso.detect.statistics import ClassStatistics
+
+
+class LinearHead(Head, kind="linear-head"):
+    """A network's own last layer. Images do not change it, until new ones make it streaming LDA."""
+
+    weight: Tensor = fitted()  # [classes, dim]
+    bias: Tensor = fitted()
+
+    def __call__(self, features: Tensor, *others: Tensor) -> Tensor:
+        return features @ self.weight.T + self.bias
+
+    def fit(self, knowledge: Knowledge) -> Head:
+        return self
+
+    def update(self, knowledge: Knowledge) -> Head:
+        if not knowledge.statistics.counts.all():
+            raise VosoError("this detector has no statistics of some classes; call `fit` on their images first")
+        return LdaHead.of(knowledge.statistics)
+
+    def for_classes(self, knowledge: Knowledge, rows: Tensor) -> Head:
+        return replace(self, weight=self.weight[rows], bias=self.bias[rows])
+
+
+class LdaHead(LinearHead, kind="lda-head"):
+    """Streaming linear discriminant analysis (Hayes and Kanan 2020), under equal priors."""
+
+    @classmethod
+    def of(cls, statistics: ClassStatistics) -> Self:
+        """Centring changes no prediction, and keeps logits small."""
+        offsets = statistics.means - statistics.centre
+        weight = offsets @ statistics.whitening @ statistics.whitening.T
+        bias = -(weight * (statistics.centre + offsets / 2)).sum(dim=1)
+        return cls(weight=weight.float(), bias=bias.where(statistics.counts > 0, -1e9).float())
+
+    def fit(self, knowledge: Knowledge) -> Head:
+        return self.of(knowledge.statistics)
+
+    def update(self, knowledge: Knowledge) -> Head:
+        return self.fit(knowledge)
+
+
+def text_logits(knowledge: Knowledge) -> LinearHead:
+    weight = (knowledge.text.scale * knowledge.text.class_embeddings).cpu()
+    return LinearHead(weight=weight, bias=torch.zeros(len(weight)))

@@ -1,0 +1,115 @@
+"""Reading labelled images into a detector's knowledge."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from clip_voso.base.console import say
+from clip_voso.base.errors import VosoError
+from clip_voso.data.classes import ClassList, canonical, named_labels, unlabelled
+from clip_voso.data.samples import Label, Source
+from clip_voso.data.stream import Item
+from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.memory import Examples, Memory
+from clip_voso.features.encoder import Encoder, embeddings_of
+from clip_voso.features.stream import feature_batches
+
+
+def labelled_examples(
+    encoders: Sequence[Encoder],
+    source: Source,
+    match: Callable[[Any], int],
+    cache: Path | None = None,
+    keep: Callable[[Item], bool] = lambda item: True,
+) -> Iterator[Examples]:
+    """This process's share of a source's readable images. `match` gives a label's position."""
+    specs = embeddings_of(encoders)
+    for _, items, features in feature_batches(encoders, source, specs, source.name, cache, keep):
+        if items:
+            yield Examples(
+                features=tuple(features[spec] for spec in specs),
+                labels=torch.tensor([match(item.label) for item in items]),
+                digests=torch.tensor([item.digest for item in items]),
+            )
+
+
+def remember(knowledge: Knowledge, source: Source, cache: Path | None = None) -> Knowledge:
+    """With the images of `source`, which must show every class, in place of any earlier ones."""
+    classes = knowledge.classes
+    classes.check(source)
+    batches = labelled_examples(knowledge.encoders, source, classes.matcher(source), cache, _FirstSight(None))
+    memory = Memory.of(batches, len(classes))
+    if memory is None:
+        raise VosoError(f"{source.name} holds no images")
+    if knowledge.class_text and (absent := (memory.statistics.counts == 0).nonzero()).numel():
+        raise VosoError(f"{source.name} has no image of {classes.ids[absent[0]]!r}; leave it out with `with_classes`")
+    return replace(knowledge, memory=memory)
+
+
+def absorb(
+    knowledge: Knowledge, source: Source, names: ClassList | None = None, cache: Path | None = None
+) -> Knowledge | None:
+    """With the images and classes of `source` as well, or None if it knows them all already."""
+    known, place = len(knowledge.classes), _Labeller(knowledge.classes, source, names)
+    for label in source.known_labels & {None}:
+        place(label)
+    is_new = _FirstSight(knowledge.memory)
+    memory = Memory.of(labelled_examples(knowledge.encoders, source, place, cache, is_new), known, knowledge.memory)
+    say(f"learned {is_new.fresh} images and {len(place.new)} new classes; {is_new.repeated} images were known already")
+    if memory is None or not is_new.fresh:
+        return None
+    new = [place.new[key] for key in sorted(place.new)]  # Sorted, so that the order of arrival leaves no trace.
+    memory = memory.for_classes(torch.tensor([*range(known), *(position for position, _, _ in new)]))
+    classes = knowledge.classes
+    if new:
+        classes = classes.extended(ClassList.of([id for _, id, _ in new], [name for _, _, name in new]))
+    text = knowledge.class_text and knowledge.class_text.extended(knowledge.tower, classes.names)
+    return Knowledge(knowledge.encoders, classes, text, memory)
+
+
+class _FirstSight:
+    """Lets each image through once, going by its bytes."""
+
+    def __init__(self, memory: Memory | None) -> None:
+        self.seen = set(memory.digests.tolist()) if memory else set()
+        self.fresh = self.repeated = 0
+
+    def __call__(self, item: Item) -> bool:
+        is_new = item.digest not in self.seen
+        self.seen.add(item.digest)
+        self.fresh, self.repeated = self.fresh + is_new, self.repeated + (not is_new)
+        return is_new
+
+
+class _Labeller:
+    """Gives each label the position of its class, opening new classes as they appear."""
+
+    def __init__(self, classes: ClassList, source: Source, names: ClassList | None) -> None:
+        self.classes, self.source, self.names = classes, source, names
+        self.match = (names or classes).matcher(source)
+        self.named = named_labels(source)
+        self.positions: dict[Label, int] = {}
+        self.new: dict[str, tuple[int, str, str]] = {}  # Position, id and name, by canonical id
+
+    def __call__(self, label: Label) -> int:
+        if label not in self.positions:
+            self.positions[label] = self._place(label)
+        return self.positions[label]
+
+    def _place(self, label: Label) -> int:
+        if label is None:
+            raise unlabelled(self.source)
+        name = self.source.prompt_names.get(label) if isinstance(label, int) else None
+        if self.names:
+            id, name = self.names.ids[self.match(label)], self.names.names[self.match(label)]
+        elif isinstance(label, str) or label in self.named:
+            id = label if isinstance(label, str) else self.named[label]
+        else:
+            raise VosoError(f"{self.source.name} has integer labels but no class names; pass --classes")
+        if (known := self.classes.find(id)) is not None:
+            return known
+        entry = len(self.classes) + len(self.new), id, name or ClassList.of([id]).names[0]
+        return self.new.setdefault(canonical(id), entry)[0]

@@ -1,0 +1,16 @@
+"""What the recipes of every learner have in common."""
+
+from dataclasses import dataclass
+
+from pydantic import NonNegativeInt
+
+from clip_voso.base.settings import Rate, setting
+from clip_voso.voso.settings import VosoSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecipe(VosoSettings):
+    seed: NonNegativeInt = setting(0, "decides the shots, the views and the initial weights")
+    shots: NonNegativeInt = setting(0, "training images per class; 0 takes all")
+    accept: Rate = setting(0.95, "share of ID images that the threshold accepts")
+    calibration_images: NonNegativeInt = setting(1000, "most images held out for the threshold; 0 holds out none")
