@@ -17,7 +17,6 @@ from clip_voso.cifar.job import MEAN, STD
 from clip_voso.cifar.recipe import FewClassRecipe
 from clip_voso.cifar.trainer import DeviceData, NetworkTrainer
 from clip_voso.data.images import Normalise, Preprocess
-from clip_voso.features.encoder import Head
 from clip_voso.features.networks import Classifier
 from clip_voso.features.resnet import ResNetEncoder
 
@@ -59,7 +58,7 @@ def main():
     data = DeviceData(pixels, torch.randint(10, (128,), device=device), 10, Normalise(preprocess).to(device))
     teacher, model = (Classifier("resnet18", args.width, 10, dual).to(device) for dual in (False, True))
     encoder = ResNetEncoder("resnet18", args.width, teacher.eval().inference_weights(), preprocess, runtime)
-    saliency = partial(encoder.top_class_saliency, head=Head(teacher.head.weight, teacher.head.bias))
+    saliency = partial(encoder.top_class_saliency, weight=teacher.head.weight, bias=teacher.head.bias)
     trainer = NetworkTrainer(data, FewClassRecipe(width=args.width), runtime, saliency)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, nesterov=True, weight_decay=5e-4)
     jobs = {

@@ -23,15 +23,16 @@ from timing import describe, vit_b16
 
 from clip_voso.base.runtime import Runtime
 from clip_voso.cli.main import main as clip_voso
-from clip_voso.clip.bank import Column, ColumnReader
+from clip_voso.clip.bank import ColumnReader
 from clip_voso.clip.batches import Plan
 from clip_voso.clip.losses import voso
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.trainer import ClassEncoder, PromptTrainer
+from clip_voso.clip.trainer import ClassEncoder, PromptTrainer, initial_context
 from clip_voso.data.classes import imagenet
-from clip_voso.features.clip.prompt import class_prompts, initial_context
+from clip_voso.features.clip.prompt import class_prompts
 from clip_voso.features.clip.text import TextTower
 from clip_voso.features.clip.vocabulary import GROUPS, packaged_words
+from clip_voso.features.store import Column
 
 TINY = {
     "embed_dim": 32,

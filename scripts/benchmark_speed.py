@@ -1,4 +1,4 @@
-"""Our text step, scoring and bank against stock open_clip, and the cost of 16-shot ImageNet that they imply.
+"""Our text step, scoring and bank against stock open_clip.
 
 python scripts/benchmark_speed.py --id LABELLED_IMAGENET_SOURCE --ood SOURCE
 """
@@ -22,24 +22,24 @@ from timing import describe, side_by_side, vit_b16
 from clip_voso.base.runtime import Runtime
 from clip_voso.clip.bank import open_bank
 from clip_voso.clip.batches import Plan
-from clip_voso.clip.detectors import text_detector
-from clip_voso.clip.losses import voso
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.trainer import ClassEncoder, PromptTrainer
+from clip_voso.clip.trainer import initial_context
 from clip_voso.clip.views import ViewMaker
-from clip_voso.continual.slda import ROWS_PER_UPDATE
 from clip_voso.data.classes import imagenet
 from clip_voso.data.samples import Source, lot
 from clip_voso.data.selection import select_images
 from clip_voso.data.sources import open_source
-from clip_voso.detect.scoring import write_scores
+from clip_voso.detect.class_text import ClassText
+from clip_voso.detect.detector import Detector
+from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.memory import ROWS_PER_UPDATE
+from clip_voso.detect.provenance import Provenance
+from clip_voso.detect.scores_csv import write_scores
 from clip_voso.detect.statistics import ClassStatistics
-from clip_voso.features.clip.prompt import class_prompts, initial_context
+from clip_voso.features.clip.prompt import class_prompts
 from clip_voso.features.clip.text import TextTower
 from clip_voso.features.clip.vision import ClipEncoder
-from clip_voso.features.clip.vocabulary import GROUPS, WORD_TEMPLATES, packaged_words
 
-IMAGES = 16_000
 PLAIN_CLASSES = 100  # CoOp's layout needs about 4 GB for each hundred.
 
 
@@ -70,14 +70,16 @@ def text_step(backbone, stock, runtime):
         cosine = F.cosine_similarity(gradients[precision].flatten(), gradients["plain"].flatten(), dim=0)
         speed = seconds["plain"] / seconds[precision]
         print(f"  packed in {precision}: {seconds[precision]:.3f} s, {speed:.1f}x, gradient cosine {cosine:.6f}")
-    return seconds["plain"] / len(names)
 
 
 @torch.no_grad()
 def image_side(detector, stock, known, unknown, folder):
-    """Seconds per image of stock scoring, of the default recipe's bank, and of our scoring."""
     encoder, runtime, samples = detector.encoder, detector.encoder.runtime, known + unknown
-    transform, text, stock_scores = (open_clip.image_transform(224, False), detector.state["class_embeddings"], [])
+    transform, text, stock_scores = (
+        open_clip.image_transform(224, False),
+        detector.knowledge.text.class_embeddings,
+        [],
+    )
     size, numbers = runtime.batch_size((224, 224)), count()
 
     def stock_loop():
@@ -104,7 +106,7 @@ def image_side(detector, stock, known, unknown, folder):
             F.linear(hidden, weight)
 
     jobs = {"stock": stock_loop, "ours": our_loop, "forward": lambda: encoder(images), "matmuls": matmuls}
-    jobs |= {"three views": bank("voso-paper", "clean", "masked", "mixed"), "default": bank("voso", "clean", "masked")}
+    jobs |= {"three views": bank("voso-paper", "clean", "masked", "mixed")}
     seconds = side_by_side(jobs, rounds=3, warm_up=runtime.compile or runtime.device.type != "cpu")
 
     ours = np.loadtxt(folder / "scores.csv", delimiter=",", skiprows=1, usecols=3, quotechar='"')
@@ -122,32 +124,8 @@ def image_side(detector, stock, known, unknown, folder):
     print(f"bank of three views: {seconds['three views'] / len(table) / (3 * per_image):.2f}x three forward passes")
 
     statistics, rows = (ClassStatistics.empty(1000, 512), torch.randn(ROWS_PER_UPDATE, 512, device=runtime.device))
-    update = side_by_side({"": lambda: statistics.update(rows, torch.randint(1000, rows.shape[:1]))})[""]
+    update = side_by_side({"": lambda: statistics.including(rows, torch.randint(1000, rows.shape[:1]))})[""]
     print(f"streaming-LDA update: {update / len(rows) / per_image:.3%} of encoding")
-    return seconds["stock"] / len(samples), seconds["default"] / len(table), seconds["ours"] / len(samples)
-
-
-def default_step_and_words(detector):
-    """Seconds of a whole default step on 1000 classes, and of embedding the vocabulary."""
-    tower, recipe, text = detector.encoder.text, PromptRecipe(), detector.state["class_embeddings"]
-
-    def unit(*shape):
-        return F.normalize(torch.randn(*shape, 512, device=text.device), dim=-1)
-
-    context = initial_context(tower, recipe, 1000)
-    classes = ClassEncoder(tower, class_prompts(tower, imagenet().names, context, "end"))
-    trainer = PromptTrainer(classes, context, text, unit(GROUPS, 108), voso, recipe)
-    labels = torch.randint(1000, (recipe.batch_size,), device=text.device)
-    batch = {"clean": unit(len(labels)), "masked": F.pad(unit(len(labels)), (0, 1), value=0.6)}
-    batch |= {"labels": labels, "partner_labels": labels}
-    texts = [template.format(word) for kind, template in WORD_TEMPLATES.items() for word in packaged_words(kind)]
-    sample = [text for start in range(0, len(texts), 9000) for text in texts[start : start + 64]]
-    jobs = {
-        "step": lambda: trainer.step(batch, 1e-3),
-        "words": lambda: tower.embed(tower.tokenize(sample), exact=False),
-    }
-    seconds = side_by_side(jobs, rounds=1)
-    return seconds["step"], seconds["words"] * len(texts) / len(sample)
 
 
 def main():
@@ -163,27 +141,16 @@ def main():
     describe(runtime := Runtime.single(args.precision, compile=args.compile))
     backbone = vit_b16(args.random_weights)
     stock = copy.deepcopy(backbone.model).to(runtime.device)
-    plain_class = text_step(backbone, stock, runtime)
-    detector = text_detector(ClipEncoder(backbone, runtime), imagenet(), {})
+    text_step(backbone, stock, runtime)
+    detector = Detector.from_text(
+        Knowledge((ClipEncoder(backbone, runtime),), imagenet(), ClassText()), "mcm", Provenance(learner="zero-shot")
+    )
     known, unknown = (
         sorted(open_source(spec).samples(), key=lambda sample: lot(0, sample.key))[: args.images]
         for spec in (args.id, args.ood)
     )
     with tempfile.TemporaryDirectory() as folder:
-        stock_image, bank_image, scored_image = image_side(detector, stock, known, unknown, Path(folder))
-    step, words = default_step_and_words(detector)
-
-    coop, default = Plan(IMAGES, PromptRecipe.resolve("coop")), Plan(IMAGES, PromptRecipe())
-    theirs = coop.steps * (1000 * plain_class + coop.batch_size * stock_image)
-    ours = {
-        "bank": IMAGES * default.draws * bank_image,
-        f"{default.steps} steps": default.steps * step,
-        "negative words": words,
-        "threshold": default.recipe.calibration_images * scored_image,
-    }
-    total, parts = sum(ours.values()), ", ".join(f"{name} {value:,.0f} s" for name, value in ours.items())
-    print(f"16-shot ImageNet, projected: CoOp's recipe and layout {theirs:,.0f} s")
-    print(f"  our default {total:,.0f} s ({parts}): {theirs / total:.0f}x less")
+        image_side(detector, stock, known, unknown, Path(folder))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from clip_voso import Detector
 from clip_voso.base.files import write_text
 from clip_voso.cifar.recipe import BASELINES
 from clip_voso.data.sources import open_source
-from clip_voso.detect.scores import msp
 from clip_voso.evaluation.passes import Entrant, run_set
 from clip_voso.report.tables import print_table
 
@@ -88,7 +87,8 @@ def main():
             *("--score", *args.scores, "--out", args.out / kind, "--overwrite"),
         )
 
-    entrants = [Entrant(name, Detector.load(args.out / name), {"msp": msp}) for name in names]
+    detectors = {name: Detector.load(args.out / name, score="msp") for name in names}
+    entrants = [Entrant(name, detector, {"msp": detector}) for name, detector in detectors.items()]
     columns = {
         "Run": names,
         "Seconds since last resumed": [(args.out / name / "seconds.json").read_text() for name in names],

@@ -9,10 +9,11 @@ from pathlib import Path
 import open_clip
 import torch
 
+from clip_voso.base.defaults import DEFAULT_BACKBONE
 from clip_voso.base.runtime import Runtime
-from clip_voso.clip.recipe import DEFAULT_BACKBONE
 from clip_voso.data.images import Preprocess
-from clip_voso.features.clip.backbone import Backbone, Identity, load_backbone
+from clip_voso.features.clip.backbone import Backbone, load_backbone
+from clip_voso.features.encoder import Identity
 
 
 def describe(runtime: Runtime) -> None:
@@ -44,4 +45,4 @@ def vit_b16(random_weights: bool) -> Backbone:
     torch.manual_seed(0)
     model = open_clip.create_model(name).eval().requires_grad_(False)
     preprocess = Preprocess((224, 224), open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
-    return Backbone(model, open_clip.get_tokenizer(name), preprocess, Identity(name, None, True, "random"), 100.0)
+    return Backbone(model, open_clip.get_tokenizer(name), preprocess, Identity("clip", "random", name), 100.0)

@@ -82,7 +82,10 @@ def launch(*words, processes=2, **options):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", processes]
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(ROOT / "tests")}
+    environment = os.environ | {
+        "ACCELERATE_USE_CPU": "true",
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "tests", ROOT))),
+    }
     return subprocess.Popen(
         [str(word) for word in (*launcher, "--main_process_port", port, *words)],
         env=environment,

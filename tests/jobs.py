@@ -11,7 +11,7 @@ import torch.distributed
 from clip_voso.cli.main import main
 from clip_voso.clip.losses import voso
 from clip_voso.clip.views import ViewMaker
-from clip_voso.training import runs
+from clip_voso.training import loop
 
 calls = 0
 
@@ -35,7 +35,7 @@ def poisoned(step):
 
 
 if __name__ == "__main__":
-    runs.SECONDS_BETWEEN_CHECKPOINTS = 0
+    loop.SECONDS_BETWEEN_CHECKPOINTS = 0
     encode = ViewMaker._encode
     ViewMaker._encode = lambda *args: die_at("DIE_AT_BATCH") or encode(*args)
     for command in json.loads(Path(sys.argv[1]).read_text()):

@@ -1,5 +1,6 @@
 import json
 import tomllib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,11 +16,11 @@ from clip_voso.cifar import losses
 from clip_voso.cifar.augment import crop_and_flip
 from clip_voso.cifar.job import MEAN, STD
 from clip_voso.cifar.recipe import BASELINES, CifarRecipe, recipe_type
+from clip_voso.cifar.temperature import fit_temperature
 from clip_voso.cifar.trainer import NetworkTrainer
-from clip_voso.detect.fitting import fit_temperature
 from clip_voso.detect.statistics import ClassStatistics
 from clip_voso.features.networks import Classifier
-from clip_voso.training import runs
+from clip_voso.training import loop
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def paths(data):
 def step_of(recipe, logits):
     torch.manual_seed(0)
     images, outliers, labels = torch.randn(8, 3, 32, 32), torch.randn(8, 3, 32, 32), torch.randint(3, (8,))
-    return losses.Step(recipe, logits, images, labels, np.random.default_rng(0), torch.rand(8, 32, 32), outliers)
+    return losses.NetworkStep(recipe, logits, images, labels, np.random.default_rng(0), torch.rand(8, 32, 32), outliers)
 
 
 def test_both_stages_make_an_ordinary_detector(resnet, data, paths, tmp_path):
@@ -181,7 +182,9 @@ def test_cams_match_a_plain_implementation(resnet):
     detector = Detector.load(resnet, device=CPU)
     images = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     for maps, ours in zip(
-        detector.encoder.trunk(images), detector.encoder.top_class_saliency(images, detector.head), strict=True
+        detector.encoder.trunk(images),
+        detector.encoder.top_class_saliency(images, detector.head.weight, detector.head.bias),
+        strict=True,
     ):
         cam = np.tensordot(detector.head.weight[detector.head(maps.mean((1, 2))).argmax()], maps, 1)
         enlarged = Image.fromarray((cam - cam.min()) / np.ptp(cam)).resize((32, 32), Image.Resampling.BILINEAR)
@@ -215,7 +218,9 @@ def test_a_wrapped_classifiers_scores_agree_with_pytorch_ood(data, paths, tmp_pa
         ours, expected = (detector.with_score(name).to_pytorch_ood()(images).float(), rival(images).detach().float())
         if name == "mahalanobis":  # Theirs is half the squared distance, under the scatter of 72 - 3 images.
             expected = (2 * 69 * expected).sqrt()
-        tolerance = {"knn": (5e-4, 0), "mahalanobis": (0, 2e-2), "odin": (1e-7, 0)}.get(name, (1e-5, 0))
+        tolerance = {"knn": (5e-4, 0), "mahalanobis": (0, 2e-2), "odin": (1e-7, 0), "react": (1e-3, 0)}.get(
+            name, (1e-5, 0)
+        )
         np.testing.assert_allclose(ours, expected, atol=tolerance[0], rtol=tolerance[1], err_msg=name)
 
     detector.calibrate(data / "test").save(tmp_path / "wrapped")
@@ -231,7 +236,8 @@ def test_temperature_repairs_confidence_and_leaves_the_score(resnet, paths):
         0.25, rel=0.1
     )
     detector = Detector.load(resnet)
-    scaled, detector.temperature = detector.predict(paths), 1.0
+    scaled = detector.predict(paths)
+    detector = replace(detector.without_threshold(), head=replace(detector.head, temperature=1.0))
     for before, after in zip(detector.predict(paths), scaled, strict=True):
         assert after.score == before.score == pytest.approx(before.confidence, abs=1e-5)
     assert np.mean([p.confidence for p in scaled]) > np.mean([p.score for p in scaled])
@@ -239,7 +245,7 @@ def test_temperature_repairs_confidence_and_leaves_the_score(resnet, paths):
 
 @pytest.mark.parametrize("step_that_fails", [10, 30])
 def test_an_interrupted_run_resumes_in_either_stage(step_that_fails, resnet, small, tmp_path, monkeypatch):
-    monkeypatch.setattr(runs, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     step, calls = NetworkTrainer.step, []
 
     def failing(*args):
@@ -285,4 +291,4 @@ def test_a_resnet_learns_new_classes(resnet, data, tmp_path):
     for number, name in enumerate(detector.classes.ids):
         guesses = [p.class_index for p in detector.predict(data.glob(f"[to][eo]*/{name}/*.png"))]
         assert np.bincount(guesses).argmax() == number
-    assert (len(detector.classes), detector.score) == (5, "mahalanobis")
+    assert (len(detector.classes), detector.score.name) == (5, "mahalanobis")

@@ -10,6 +10,7 @@ from sklearn.covariance import OAS, ShrunkCovariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from clip_voso import Detector, VosoError
+from clip_voso.detect.heads.linear import LdaHead
 from clip_voso.detect.statistics import ClassStatistics
 
 
@@ -29,7 +30,7 @@ def test_any_order_or_batching_gives_the_same_statistics(seed):
     features, labels = clusters(90, 12)
     rng, streamed = np.random.default_rng(seed), ClassStatistics.empty(4, 12)
     for rows in np.split(rng.permutation(90), np.unique(rng.integers(1, 90, 3**seed))):
-        streamed.update(features[rows], labels[rows])
+        streamed = streamed.including(features[rows], labels[rows])
     means = torch.stack([features[labels == k].mean(0) for k in range(4)])
     torch.testing.assert_close(streamed.means, means, atol=1e-9, rtol=0)
     torch.testing.assert_close(
@@ -43,7 +44,7 @@ def test_predictions_equal_scikit_learns_lda(count, dim):
     statistics, fresh = ClassStatistics.of(features, labels, 4), clusters(300, dim, seed=1)[0]
     estimator = ShrunkCovariance(shrinkage=statistics.shrinkage())
     lda = LinearDiscriminantAnalysis("lsqr", priors=[0.25] * 4, covariance_estimator=estimator).fit(features, labels)
-    assert statistics.head()(fresh.float()).argmax(1).tolist() == lda.predict(fresh).tolist()
+    assert LdaHead.of(statistics)(fresh.float()).argmax(1).tolist() == lda.predict(fresh).tolist()
 
 
 def test_shrinkage_is_oas():
@@ -56,8 +57,7 @@ def test_one_image_a_class_gives_the_nearest_mean():
     features, labels = clusters(4, 16)
     fresh = clusters(50, 16, seed=1)[0]
     assert (
-        ClassStatistics.of(features, labels, 4)
-        .head()(fresh.float())
+        LdaHead.of(ClassStatistics.of(features, labels, 4))(fresh.float())
         .argmax(1)
         .equal(torch.cdist(fresh, features).argmin(1))
     )
@@ -78,8 +78,10 @@ def test_learn_in_steps_equals_learning_at_once_and_counts_nothing_twice(backbon
     whole = Detector.streaming(backbone, precision="fp32").partial_fit(paths, [path.parent.name for path in paths])
     stepwise = Detector.load(tmp_path / "five")
     assert stepwise.classes.ids == whole.classes.ids and stepwise.threshold is None
-    assert stepwise.state["class_counts"].tolist() == [24, 24, 24, 10, 10]
-    torch.testing.assert_close(stepwise.state["class_scatter"], whole.state["class_scatter"], atol=1e-6, rtol=0)
+    assert stepwise.knowledge.statistics.counts.tolist() == [24, 24, 24, 10, 10]
+    torch.testing.assert_close(
+        stepwise.knowledge.statistics.scatter, whole.knowledge.statistics.scatter, atol=1e-6, rtol=0
+    )
     assert names(stepwise, data / "test") == [name.replace("_", " ") for name in COLOURS for _ in range(12)]
 
 
@@ -90,8 +92,8 @@ def test_a_prompt_detector_gains_classes_and_keeps_the_old(run, data, tmp_path):
     assert detector.classes.names[3:] == ("yellow bee",) and detector.threshold is None
     assert names(detector, data / "test") == before
     assert names(detector, data / "ood/yellow_bee") == ["yellow bee"] * 10
-    by_name = Detector.load(run).with_classes(["yellow bee", "owl"]).state["class_embeddings"][0]
-    torch.testing.assert_close(detector.state["class_embeddings"][3], by_name)
+    by_name = Detector.load(run).with_classes(["yellow bee", "owl"]).knowledge.text.class_embeddings[0]
+    torch.testing.assert_close(detector.knowledge.text.class_embeddings[3], by_name)
 
 
 def test_only_the_corrected_rows_of_a_scores_csv_are_learned(run, data, tmp_path):
@@ -107,7 +109,7 @@ def test_only_the_corrected_rows_of_a_scores_csv_are_learned(run, data, tmp_path
         csv.writer(file, delimiter=";").writerows(rows)
     cli(*learning)
     before, after = Detector.load(run), Detector.load(tmp_path / "more")
-    assert after.state["class_counts"].tolist() == [*before.state["class_counts"].tolist(), 5]
+    assert after.knowledge.statistics.counts.tolist() == [*before.knowledge.statistics.counts.tolist(), 5]
     assert names(after, data / "ood/white_owl") == ["White Owl"] * 10
 
 
@@ -119,7 +121,7 @@ def test_learn_refuses_bad_input(run, data, tmp_path):
     assert "never changed" in refused(
         "learn", data / "ood", "--detector", run, "--out", run / "detector.safetensors", "--overwrite"
     )
-    with pytest.raises(VosoError, match="1 images but 2 labels"):
+    with pytest.raises(VosoError, match="1 images but 2 `labels`"):
         Detector.load(run).partial_fit([data / "ood/white_owl/00.png"], ["a", "b"])
 
 

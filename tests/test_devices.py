@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import cli
-from test_training import losses_of
+from conftest import cli, losses_of
 
 from clip_voso import Detector
 from clip_voso.base.runtime import best_precision

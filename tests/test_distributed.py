@@ -22,7 +22,7 @@ def finish(process):
 
 
 def assert_same_prompt(first, second):
-    contexts = (load_file(run / "detector.safetensors")["context"] for run in (first, second))
+    contexts = (load_file(run / "detector.safetensors")["text.context"] for run in (first, second))
     torch.testing.assert_close(*contexts, atol=1e-4, rtol=0)
 
 

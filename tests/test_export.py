@@ -8,9 +8,11 @@ import pytest
 import torch
 from conftest import COLOURS, ROOT, cli, refused
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from clip_voso import Detector
+from clip_voso.features.encoder import extract
 
 
 def run_documented(page, marker):
@@ -28,7 +30,8 @@ def workspace(data, tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_stock_open_clip_snippet_gives_our_class_score_and_verdict(run, workspace):
+def test_the_stock_open_clip_snippet_gives_our_class_score_and_verdict(run, backbone, workspace, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda prompt: backbone)
     cli("export", run, "--out", "prompt.safetensors")
     theirs = run_documented("export.md", "import open_clip")
     ours = Detector.load("prompt.safetensors", precision="fp32").predict("photo.jpg")[0]
@@ -54,10 +57,10 @@ def test_onnx_matches(run, data, workspace):
 def test_a_context_applies_to_other_names(run, workspace):
     (workspace / "names.txt").write_text("owl\nred fox\n")
     cli("export", run, "--format", "context", "--classes", "names.txt", "--out", "context.safetensors")
-    assert list(load_file("context.safetensors")) == ["context"]
+    assert [name for name, rows in load_file("context.safetensors").items() if rows.numel()] == ["text.context"]
     moved, trained = Detector.load("context.safetensors"), Detector.load(run)
     assert moved.classes.names == ("owl", "red fox")
-    torch.testing.assert_close(moved.state["class_embeddings"][1], trained.state["class_embeddings"][2])
+    torch.testing.assert_close(moved.knowledge.text.class_embeddings[1], trained.knowledge.text.class_embeddings[2])
 
 
 def test_coop_files_go_both_ways_and_never_run_code(run, backbone, workspace, capsys):
@@ -74,7 +77,7 @@ def test_coop_files_go_both_ways_and_never_run_code(run, backbone, workspace, ca
     torch.save(checkpoint | {"scheduler": scheduler}, "model.pth.tar-50")
     (workspace / "names.txt").write_text("\n".join(COLOURS))
     cli("import", "model.pth.tar-50", "--classes", "names.txt", "--backbone", backbone, "--out", "imported")
-    embeddings = (Detector.load(path).state["class_embeddings"] for path in ("imported", run))
+    embeddings = (Detector.load(path).knowledge.text.class_embeddings for path in ("imported", run))
     torch.testing.assert_close(*embeddings, atol=2e-3, rtol=0)
     assert not (workspace / "ran").exists()
     assert "not a CoOp checkpoint" in refused("import", "photo.jpg", "--classes", "names.txt", "--out", "no")
@@ -87,7 +90,8 @@ def test_the_example_loss_and_score_plug_in(quick, data, workspace):
     assert losses[-1] < losses[0]
     assert "pass --score energy_gap:score" in refused("score", "photo.jpg", "--detector", "run", "--out", "scores.csv")
     detector = Detector.load("run").with_score("energy_gap:score")
-    top = detector.observe(detector.encoder.preprocess.pixels(Image.open("photo.jpg"))[None]).logits.sort().values[0]
+    pixels = detector.encoder.preprocess.pixels(Image.open("photo.jpg"))[None]
+    top = detector.evidence(extract(detector.encoders, pixels, detector.needs)).logits.sort().values[0]
     assert detector.threshold and detector.predict("photo.jpg")[0].score == pytest.approx(float(top[-1] - top[-2]))
     assert runpy.run_path("energy_gap.py")["loss"].needs == {"masked"}
 
@@ -131,7 +135,9 @@ def test_real_clip_tells_its_classes_from_others():
 def test_the_shipped_context_opens_and_classifies():
     from sklearn.datasets import load_sample_image
 
-    detector = Detector.load(ROOT / "prompts" / "imagenet-vit-b-16.safetensors")
+    shipped = ROOT / "prompts" / "imagenet-vit-b-16.safetensors"
+    assert json.loads(safe_open(shipped, "pt").metadata()["header"])["score"]["part"] == "neglabel"
+    detector = Detector.load(shipped, score="mcm")  # Its own would embed the whole vocabulary.
     assert len(detector.classes) == 1000
     renamed = detector.with_classes(["car", "flower", "temple"])
     predictions = renamed.predict([load_sample_image("china.jpg"), load_sample_image("flower.jpg")])

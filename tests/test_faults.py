@@ -9,8 +9,8 @@ from threading import Barrier
 
 import pytest
 import torch
-from conftest import CPU, ROOT, cli, refused
-from test_training import context_of, losses_of
+from conftest import CPU, ROOT, cli, losses_of, refused
+from test_training import context_of
 
 from clip_voso import VosoError
 from clip_voso.clip import bank

@@ -3,8 +3,9 @@ import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from clip_voso import VosoError
+from clip_voso.detect.ranking import Ranking
 from clip_voso.detect.threshold import Threshold, images_needed
-from clip_voso.evaluation.metrics import Ranking, calibration_error
+from clip_voso.evaluation.metrics import calibration_error
 
 
 @pytest.mark.parametrize("seed", range(12))

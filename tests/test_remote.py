@@ -72,7 +72,7 @@ def test_training_downloads_each_shard_once_even_if_it_is_resumed(server, run, q
     assert "blocked" in refused(*command, "--bank", tmp_path / "blocked")
     cli(*command)
     assert [count for name, count in server.requests.items() if name.endswith(".tar")] == [1, 1, 1]
-    ours, theirs = (load_file(folder / "detector.safetensors")["context"] for folder in (tmp_path / "run", run))
+    ours, theirs = (load_file(folder / "detector.safetensors")["text.context"] for folder in (tmp_path / "run", run))
     assert ours.allclose(theirs)
 
 

@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 import subprocess
@@ -8,7 +7,7 @@ import numpy as np
 import open_clip
 import pytest
 import torch
-from conftest import COLOURS, cli, make_backbone, refused
+from conftest import COLOURS, cli, make_backbone, refused, rows_of
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -18,11 +17,6 @@ from clip_voso import Detector, VosoError
 from clip_voso.features.clip.vision import ClipEncoder
 
 PROMPT_SCORES = ("voso", "msp", "mcm", "gl-mcm", "max-logit", "energy", "neglabel", "odin", "mahalanobis", "knn")
-
-
-def rows_of(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def scores_of(detector, paths):
@@ -55,7 +49,9 @@ def test_zero_shot_scores_equal_stock_open_clips(backbone, paths, monkeypatch):
         )
         scale = model.logit_scale.exp()
     detector = Detector.zero_shot(list(COLOURS), backbone=backbone, precision="fp32").with_score("neglabel")
-    groups = [scale * torch.cat([nice, features @ group.T], dim=1) for group in detector.state["negatives"].cpu()]
+    groups = [
+        scale * torch.cat([nice, features @ group.T], dim=1) for group in detector.knowledge.words.negatives.cpu()
+    ]
     expected = {
         "mcm": photo.softmax(1).amax(1),
         "msp": (scale * photo).softmax(1).amax(1),
@@ -111,8 +107,8 @@ def test_a_threshold_belongs_to_its_score_and_classes(run, data, tmp_path, capsy
     assert detector.with_score("voso").threshold == detector.threshold is not None
     assert detector.with_score("msp").threshold is None
     assert detector.with_classes(["cat", "dog"]).threshold is None
-    assert detector.with_negative_words(["weed"]).threshold is None
-    assert capsys.readouterr().err.count("the threshold is dropped") == 3
+    assert detector.with_score("neglabel").calibrate(data / "test").with_negative_words(["weed"]).threshold is None
+    assert capsys.readouterr().err.count("the threshold is dropped") == 4
     cli("score", data / "ood", "--detector", run, "--score", "energy", "--out", tmp_path / "scores.csv")
     assert {row["is_id"] for row in rows_of(tmp_path / "scores.csv")} == {""}
 
@@ -120,7 +116,7 @@ def test_a_threshold_belongs_to_its_score_and_classes(run, data, tmp_path, capsy
 def test_calibrate_leaves_out_training_images(run, data, paths, tmp_path):
     cli("calibrate", data / "test", "--detector", run, "--score", "mcm", "--accept", 0.8, "--out", tmp_path / "d")
     detector = Detector.load(tmp_path / "d")
-    assert detector.score == "mcm" and sum(p.is_id for p in detector.predict(paths)) == 36 - 6
+    assert detector.score.name == "mcm" and sum(p.is_id for p in detector.predict(paths)) == 36 - 6
     cli("calibrate", data / "train", "--detector", run, "--out", tmp_path / "held-out")
     assert Detector.load(tmp_path / "held-out").threshold.images == Detector.load(run).threshold.images < 72
     assert "at least 99" in refused(
@@ -139,7 +135,7 @@ def test_damaged_newer_and_foreign_detectors_are_refused(run, data, tmp_path):
         (tmp_path / "damaged").write_bytes(damaged)
         assert "is damaged" in message(tmp_path / "damaged")
     with safe_open(file, "pt") as opened:
-        save_file(load_file(file), tmp_path / "newer", opened.metadata() | {"version": "2"})
+        save_file(load_file(file), tmp_path / "newer", opened.metadata() | {"version": "99"})
     assert "upgrade clip-voso" in message(tmp_path / "newer")
     assert "no finished run" in message(tmp_path)
     assert "other weights" in message(run, "--backbone", make_backbone(tmp_path / "other", seed=1))
@@ -216,7 +212,8 @@ def test_evaluate_refuses_foreign_labels_before_encoding(run, data, tmp_path, fo
 def test_the_cache_spares_the_encoder(run, data, tmp_path, forwards):
     for name in ("first", "second"):
         cli("score", data / "test", "--detector", run, "--cache", tmp_path / "cache", "--out", tmp_path / name)
-    assert sum(forwards) == 36 and rows_of(tmp_path / "first") == rows_of(tmp_path / "second")
+    probes = forwards.count(1)  # One image tells the store the shape of its rows.
+    assert sum(forwards) - probes == 36 and rows_of(tmp_path / "first") == rows_of(tmp_path / "second")
 
 
 def test_preview_draws_a_sheet(run, backbone, data, tmp_path):
@@ -233,5 +230,11 @@ def test_the_demo_runs_the_pipeline(backbone, tmp_path):
 
 
 def test_help_does_not_import_torch():
-    code = "from clip_voso.cli.main import *; build_parser().format_help(); sys.exit('torch' in sys.modules)"
+    code = """if True:
+        import contextlib, sys
+        from clip_voso.cli.dispatch import COMMANDS, dispatch
+        for name in ("", *COMMANDS):
+            with contextlib.suppress(SystemExit):
+                dispatch([*name.split(), "--help"])
+        sys.exit("torch" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -12,8 +12,9 @@ from conftest import CPU, TINY_VIT, make_backbone
 from clip_voso import VosoError
 from clip_voso.base.runtime import Runtime
 from clip_voso.clip.recipe import PromptRecipe
+from clip_voso.clip.trainer import initial_context
 from clip_voso.features.clip.backbone import load_backbone, parse_backbone
-from clip_voso.features.clip.prompt import class_prompts, initial_context
+from clip_voso.features.clip.prompt import class_prompts
 from clip_voso.features.clip.text import TextTower
 from clip_voso.features.clip.vision import ClipEncoder
 from clip_voso.features.clip.vit import run_vit

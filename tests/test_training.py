@@ -1,13 +1,12 @@
-import json
 import shutil
 import tomllib
 
 import pytest
 import torch
-from conftest import COLOURS, CPU, cli, make_backbone, make_images, refused
+from conftest import COLOURS, CPU, cli, losses_of, make_backbone, make_images, refused
 from safetensors.torch import load_file
 
-from clip_voso import Detector
+from clip_voso import NO_VERDICT, Detector
 from clip_voso.clip import trainer
 from clip_voso.clip.batches import Plan
 from clip_voso.clip.recipe import PromptRecipe
@@ -15,11 +14,7 @@ from clip_voso.clip.views import ViewMaker
 
 
 def context_of(run):
-    return load_file(run / "detector.safetensors")["context"]
-
-
-def losses_of(run):
-    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return load_file(run / "detector.safetensors")["text.context"]
 
 
 @pytest.fixture
@@ -49,7 +44,7 @@ def test_a_run_learns_and_records_itself(run):
     ]
     detector = Detector.load(run)
     assert detector.classes.names == ("blue jay", "green frog", "red fox")
-    assert detector.threshold.images + detector.origin["images"] == 72
+    assert detector.threshold.images + detector.provenance.images == 72
 
 
 def test_the_saved_recipe_repeats_the_run(run, data, tmp_path):
@@ -67,9 +62,9 @@ def test_shards_in_any_order_give_the_folders_prompt(run, quick, data, tmp_path)
 def test_every_recipe_trains(recipe, quick, data, tmp_path):
     cli("train", *quick, "--recipe", recipe, "--shots", 4, "--batch-size", 12, "--out", tmp_path)
     detector = Detector.load(tmp_path)
-    assert detector.origin["images"] == 12 and detector.threshold.images == 60
+    assert detector.provenance.images == 12 and detector.threshold.images == 60
     assert len(set(losses_of(tmp_path))) == 6
-    assert detector.predict(data / "test/red_fox/00.png")[0].is_id is not None
+    assert detector.predict(data / "test/red_fox/00.png")[0].is_id in (True, False)
 
 
 def test_fresh_views_take_the_banks_first_step(quick, tmp_path):
@@ -163,14 +158,14 @@ def test_locoop_matches_a_plain_implementation():
 def test_val_sets_the_threshold_and_all_images_train(quick, data, tmp_path):
     cli("train", *quick, "--val", data / "test", "--out", tmp_path)
     detector = Detector.load(tmp_path)
-    assert (detector.origin["images"], detector.threshold.images) == (72, 36)
+    assert (detector.provenance.images, detector.threshold.images) == (72, 36)
 
 
 def test_two_classes_and_one_shot_train_without_a_threshold(quick, tmp_path, capsys):
     images = make_images(tmp_path / "two", dict(list(COLOURS.items())[:2]), 1, seed=0)
     cli("train", *quick, "--train", images, "--out", tmp_path / "run")
     assert "needs at least 19 held-out images" in capsys.readouterr().err
-    assert Detector.load(tmp_path / "run").predict(images / "blue_jay/00.png")[0].is_id is None
+    assert Detector.load(tmp_path / "run").predict(images / "blue_jay/00.png")[0].is_id is NO_VERDICT
 
 
 def test_an_unreadable_image_is_named_and_replaced(quick, data, tmp_path, capsys):
@@ -178,8 +173,8 @@ def test_an_unreadable_image_is_named_and_replaced(quick, data, tmp_path, capsys
     for number in range(20):
         (images / f"red_fox/{number:02d}.png").write_bytes(b"\x89PNG broken")
     cli("train", *quick, "--train", images, "--shots", 3, "--out", tmp_path / "run")
-    origin = Detector.load(tmp_path / "run").origin
-    assert origin["images"] == 9 and len(origin["unreadable"]) == 20
+    provenance = Detector.load(tmp_path / "run").provenance
+    assert (provenance.images, provenance.unreadable) == (9, 20)
     assert "cannot read red_fox/07.png" in capsys.readouterr().err
 
 
@@ -198,7 +193,7 @@ def test_bad_input_is_refused_before_any_encoding(run, quick, data, tmp_path, en
     assert "unknown recipe 'best'" in message("--recipe", "best")
     assert "did you mean learning_rate" in message("--recipe", file("r.toml", "lerning_rate = 1"))
     assert "may not name code" in message("--recipe", file("code.toml", 'loss = "os:abort"'))
-    assert "must be above 0" in message("--learning-rate", 0)
+    assert "learning_rate must be greater than 0" in message("--learning-rate", 0)
     assert "'red_fox' is not among" in message("--classes", file("two.txt", "blue jay\ngreen frog\n"))
     assert "single class" in message("--train", make_images(tmp_path / "one", {"a": (0, 0, 0)}, 2, 0))
     assert "unlabelled" in message("--train", data / "train/red_fox")

@@ -16,7 +16,7 @@ from clip_voso.clip.bank import open_bank
 from clip_voso.clip.batches import Plan, bank_batches, fresh_batches
 from clip_voso.clip.losses import LOSSES, inputs_of
 from clip_voso.clip.recipe import PromptRecipe
-from clip_voso.clip.trainer import ClassEncoder, PromptTrainer
+from clip_voso.clip.trainer import ClassEncoder, PromptTrainer, initial_context
 from clip_voso.clip.views import VIEWS, Rows, ViewMaker
 from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source
@@ -27,7 +27,7 @@ from clip_voso.detect.heads.blend import BlendHead, TextHead
 from clip_voso.detect.knowledge import Knowledge, Requirement
 from clip_voso.detect.memory import ROWS_PER_UPDATE, Examples, Memory
 from clip_voso.detect.scores.lookup import find_score
-from clip_voso.features.clip.prompt import class_prompts, initial_context
+from clip_voso.features.clip.prompt import class_prompts
 from clip_voso.features.clip.vision import open_clip_encoder
 from clip_voso.training.runs import open_run, resumed_recipe
 from clip_voso.training.stages import choose_images, finish, held_out_source, provenance_of
@@ -72,8 +72,7 @@ def train_prompt(
         run.data["weights"] = encoder.identity.weights
         run.refuse_other_settings()
 
-        own_contexts = len(classes) if recipe.per_class_context else None
-        context = initial_context(tower, recipe.context_init, recipe.context_length, own_contexts, recipe.seed)
+        context = initial_context(tower, recipe, len(classes))
         prompts = class_prompts(tower, classes.names, context, recipe.name_position)
         zero_shot = tower.embed_templates(classes.names, text.templates)
         words = text.with_words(tower, classes.names).words if wants_words else None

@@ -116,6 +116,20 @@ class PromptTrainer:
         )
 
 
+def initial_context(tower: TextTower, recipe: PromptRecipe, classes: int) -> Tensor:
+    """[length, width], or [classes, length, width]. Vectors beyond the initial words are random and come first."""
+    words = tower.inner_tokens(recipe.context_init)
+    length = recipe.context_length or len(words)
+    if length >= tower.length:
+        raise VosoError(f"context_length must be below the backbone's {tower.length} tokens")
+    words = words[:length]
+    shape = (*([classes] if recipe.per_class_context else []), length, tower.embedding.embedding_dim)
+    context = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(recipe.seed))
+    context = context.to(tower.runtime.device)
+    context[..., length - len(words) :, :] = tower.embedding.weight[list(words)]
+    return context
+
+
 def learning_rate(step: int, plan: Plan) -> float:
     done = step / plan.steps
     if plan.recipe.schedule == "coop":

@@ -320,15 +320,13 @@ class Detector:
             raise VosoError("a per-class context cannot be applied to other class names")
         score = self.text_score
         if self.knowledge.memory:
-            warn(
-                f"these are other classes than it has images of, so only its prompt is used, with the score {score.name}"
-            )
+            warn(f"it has images of other classes, so only its prompt is used, with the score {score.name}")
         self._report_drop("it was set for another class list")
         return self.from_text(replace(self.knowledge, classes=classes), score, self.provenance)
 
     @property
     def text_score(self) -> Score:
-        """For where only its text is left: its own score if that will do, or else the one it was trained for."""
+        """For its text alone: its own score if that will do, or else the one it was trained for."""
         if self.score.requires <= {"text", "words", "patches"}:
             return self.score
         return find_score("neglabel" if self.provenance.recipe.get("unknown_logit") else "mcm")

@@ -39,6 +39,12 @@ class Part(_FrozenDataclass):
         if kind:
             cls.kind, _KINDS[kind] = kind, cls
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Part) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
     def to(self, device: torch.device) -> Self:
         if self.on_host or all(tensor.device == device for _, tensor in self.tensors()):
             return self

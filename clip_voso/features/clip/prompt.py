@@ -2,26 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from clip_voso.base.errors import VosoError
 from clip_voso.features.clip.packing import Tokens
 from clip_voso.features.clip.text import TextTower, slot
-
-
-def initial_context(tower: TextTower, text: str, length: int, classes: int | None, seed: int) -> Tensor:
-    """[length, width], or [classes, length, width]. Vectors beyond the initial words are random and come first."""
-    words = tower.inner_tokens(text)
-    length = length or len(words)
-    if length >= tower.length:
-        raise VosoError(f"context_length must be below the backbone's {tower.length} tokens")
-    words = words[:length]
-    shape = (*([classes] if classes else []), length, tower.embedding.embedding_dim)
-    context = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    context = context.to(tower.runtime.device)
-    context[..., length - len(words) :, :] = tower.embedding.weight[list(words)]
-    return context
 
 
 def class_prompts(tower: TextTower, names: Sequence[str], context: Tensor, name_position: str) -> list[Tokens]:
