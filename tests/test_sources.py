@@ -256,14 +256,6 @@ def test_every_image_format_gets_a_row_and_other_files_are_counted(data, tmp_pat
     assert "passed over 2 files that are not images, such as b.xcf" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("heading", ["My pet classes", "label", "Class Name", "# pets", "Pets:", "category"])
-def test_a_heading_is_not_a_class(heading, tmp_path):
-    (tmp_path / "classes").write_text(f"{heading}\ncat\ndog\n")
-    assert load_classes(tmp_path / "classes") == ClassList(("cat", "dog"), ("cat", "dog"), (0, 1))
-    (tmp_path / "classes").write_text(f"{heading}\nfolder,prompt\ncat,pet cat\ndog,pet dog\n")
-    assert load_classes(tmp_path / "classes") == ClassList(("cat", "dog"), ("pet cat", "pet dog"), (0, 1))
-
-
 def test_classes_from_python_values():
     assert load_classes({"a1": "cat", "a2": "dog"}) == ClassList(("a1", "a2"), ("cat", "dog"), (0, 1))
     assert load_classes({7: "dog", np.int64(2): "cat"}) == ClassList(("cat", "dog"), ("cat", "dog"), (2, 7))

@@ -60,4 +60,4 @@ def _source(path: Path, images: np.ndarray, labels: np.ndarray | None, rows: ran
             yield Sample(f"{path.name}/{row}", label, header + images[row].tobytes())
 
     runs = [rows[start : start + ROWS_PER_PART] for start in range(0, len(rows), ROWS_PER_PART)]
-    return Source(str(path), [Part(partial(read, run), len(run)) for run in runs], names)
+    return Source(str(path), [Part(partial(read, run), len(run)) for run in runs], names, kind="array")

@@ -1,7 +1,5 @@
 """Class lists, and matching a source's labels to them by identity."""
 
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -10,16 +8,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from clip_voso.base.console import say
 from clip_voso.base.errors import VosoError
+from clip_voso.data.class_files import read_class_file
+from clip_voso.data.names import canonical, class_ids, imagenet_names, prompt_names, readable_name, wordnet_id
 from clip_voso.data.samples import Label, Source
-from clip_voso.data.tables import SEPARATORS, read_rows, read_text
 
-ID_HEADERS = "folder", "directory", "wnid", "synset", "id", "index", "label", "class"
-NAME_HEADERS = "name", "class name", "prompt", "description", "label", "class"
-HEADING = re.compile(
-    r"#.*|.*:|(.* )?(classes|labels|categories|names)( .*)?"
-    r"|((class|label|category|folder) ?)?(name|id|list)?|species|breed|prompt|text|description"
-)
+__all__ = ["ClassList", "canonical", "imagenet", "load_classes", "named_labels", "unlabelled"]
 
 
 @dataclass(frozen=True)
@@ -44,12 +39,11 @@ class ClassList:
     @classmethod
     def of(cls, ids: Sequence[str], names: Sequence[str] | None = None, numbered: bool = True) -> "ClassList":
         """Classes in the given order. WordNet ids get ImageNet's names and numbers."""
-        wnids = _as_imagenet(ids)
-        if wnids is None:
-            names = names or [_readable_name(id) for id in ids]
-            return cls(tuple(ids), tuple(names), tuple(range(len(ids))), numbered)
-        numbers = [imagenet()._by_id[wnid][0] for wnid in wnids]
-        return cls(tuple(wnids), tuple(names or (imagenet().names[n] for n in numbers)), tuple(numbers))
+        ids = class_ids(ids)
+        names = tuple(prompt_names(ids, names))
+        if not _are_imagenets(ids):
+            return cls(tuple(ids), names, tuple(range(len(ids))), numbered)
+        return cls(tuple(ids), names, tuple(imagenet()._by_id[id][0] for id in ids))
 
     @classmethod
     def found_in(cls, source: Source, labels: Iterable[Label]) -> "ClassList":
@@ -69,7 +63,7 @@ class ClassList:
         wording = [source.prompt_names[number] for number in numbers] if source.prompt_names else None
         # Our own shards number their classes by sorting, as their folders did.
         classes = cls.of([named[number] for number in numbers], wording, numbered=not wording)
-        return classes if _as_imagenet(classes.ids) else replace(classes, numbers=tuple(numbers))
+        return classes if _are_imagenets(classes.ids) else replace(classes, numbers=tuple(numbers))
 
     def require_several(self, origin: str, fewest: int = 2) -> "ClassList":
         if len(self) < fewest:
@@ -87,18 +81,16 @@ class ClassList:
 
     def find(self, label: str) -> int | None:
         """The position of the class that a folder name, class name or WordNet id means."""
-        spelling = canonical(label)
-        for index, key in (
-            (self._by_id, spelling),
-            (self._by_name, spelling),
-            (self._by_name, canonical(_readable_name(label))),
-        ):
-            if len(rows := index.get(key, [])) > 1:
-                ids = " or ".join(self.ids[row] for row in rows)
-                raise VosoError(f"the label {label!r} could mean {ids}; use one of those")
-            if rows:
-                return rows[0]
-        return None
+        wnid = wordnet_id(label)
+        rows = self._by_id.get(wnid or canonical(label)) or [
+            row
+            for row in self._by_name.get(canonical(label)) or self._by_name.get(canonical(readable_name(label)), [])
+            if not (wnid and wordnet_id(self.ids[row]))  # Another WordNet id is another class, whatever its name.
+        ]
+        if len(rows) > 1:
+            ids = " or ".join(self.ids[row] for row in rows)
+            raise VosoError(f"the label {label!r} could mean {ids}; use one of those")
+        return rows[0] if rows else None
 
     def take(self, rows: Sequence[int]) -> "ClassList":
         ids, names = tuple(self.ids[row] for row in rows), tuple(self.names[row] for row in rows)
@@ -119,24 +111,50 @@ class ClassList:
 
     def matcher(self, source: Source) -> Callable[[Label], int]:
         """A function from the labels of `source` to positions in this list."""
+        by_number = cache(lambda: self._number_reading(source))
         named = named_labels(source)
-        by_number = {number: row for row, number in enumerate(self.numbers)}
+        if source.names_are_guessed:  # They give way to the numbers, unless those contradict them.
+            rows = {number: self.find(name) for number, name in named.items()}
+            if None in rows.values() and all(row is None or by_number().get(n) == row for n, row in rows.items()):
+                named = {}
 
         @cache
         def match(label: Label) -> int:
             if label is None:
                 raise unlabelled(source)
             text = named.get(label, str(label)) if isinstance(label, int) else label
-            row = self.find(text)
-            if row is None and text.isdecimal() and label not in named:
-                if not self.numbered:
+            is_number = text.isdecimal() and label not in named
+            row = None if is_number and isinstance(label, int) and self._ids_are_numbers else self.find(text)
+            if row is None and is_number:
+                if not by_number():
                     raise VosoError(f"{source.name} has integer labels but no class names to match by")
-                row = by_number.get(int(text))
+                row = by_number().get(int(text))
             if row is None:
-                raise VosoError(f"{source.name}: the label {text!r} is not among the {len(self)} classes")
+                hint = _hint(source) if source.splits and not source.split else ""
+                raise VosoError(f"{source.name}: the label {text!r} is not among the {len(self)} classes{hint}")
             return row
 
         return match
+
+    def _number_reading(self, source: Source) -> dict[int, int]:
+        """The position that each bare integer means: a class's own number, or else a count from the top."""
+        used = {label for label in source.known_labels if isinstance(label, int)}
+        own = map(int, self.ids) if self._ids_are_numbers else self.numbers if self.numbered else ()
+        given = {number: row for row, number in enumerate(own)}
+        counts = [{row + first: row for row in range(len(self))} for first in (0, 1)]
+        if used <= given.keys():
+            if used <= counts[0].keys() and len(used) < len(self) and not self._ids_are_numbers:
+                for number in (number for number in sorted(used) if given[number] != number):
+                    raise VosoError(
+                        f"{source.name}: the label {number} could mean {self.ids[given[number]]}, which has that "
+                        f"number, or {self.ids[number]}, counting from 0; write the classes' ids in place of numbers"
+                    )
+            return given
+        for first, count in enumerate(counts):
+            if used == count.keys() and (self.numbered or (list(self.ids) == sorted(self.ids) and not given)):
+                say(f"{source.name}: its labels are taken to count the classes, with {first} for {self.ids[0]}")
+                return count
+        return given
 
     def check(self, source: Source, unlabelled_ok: bool = False) -> None:
         """Refuse a source now if it is known to hold a label outside these classes."""
@@ -145,28 +163,30 @@ class ClassList:
             match(label)
 
     @cached_property
+    def _ids_are_numbers(self) -> bool:
+        return all(map(str.isdecimal, self.ids))
+
+    @cached_property
     def _by_id(self) -> dict[str, list[int]]:
-        return _positions(self.ids)
+        return _positions(wordnet_id(id) or canonical(id) for id in self.ids)
 
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
-        return _positions(self.names)
+        return _positions(map(canonical, self.names))
 
 
 def unlabelled(source: Source) -> VosoError:
-    return VosoError(f"{source.name} has unlabelled images; give each class a sub-folder, or use a labelled list")
+    advice = _hint(source) or "; give each class a sub-folder, or use a labelled list"
+    return VosoError(f"{source.name} has unlabelled images{advice}")
 
 
-def canonical(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split()).rstrip(".\0")
+def named_labels(source: Source) -> dict[int, str]:
+    return dict(zip(source.label_names, class_ids(list(source.label_names.values())), strict=True))
 
 
 @cache
 def imagenet() -> ClassList:
-    from open_clip import IMAGENET_CLASSNAMES
-    from timm.data import ImageNetInfo
-
-    return ClassList(tuple(ImageNetInfo("imagenet-1k").label_names()), IMAGENET_CLASSNAMES, tuple(range(1000)))
+    return ClassList(tuple(imagenet_names()), tuple(imagenet_names().values()), tuple(range(1000)))
 
 
 def load_classes(
@@ -203,85 +223,21 @@ def _given_classes(given: Any) -> ClassList:
 def _read_classes(spec: str | Path) -> ClassList:
     if str(spec).lower() == "imagenet":
         return imagenet()
-    path = Path(spec)
-    if not path.is_file():
-        raise VosoError(f"{path}: no such class list; give a file or 'imagenet'")
-    text = read_text(path)
-    lines = [name for line in text.splitlines() if (name := line.strip(f" {SEPARATORS}"))]
-    if _as_imagenet(lines):
-        return ClassList.of(lines)
-    separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
-    rows = [
-        (line, cells)
-        for line, row in _below_header(read_rows(path, text, separator))
-        if (cells := list(filter(None, row)))
-    ]
-    if all(len(row) == 1 for _, row in rows):
-        return ClassList.of([row[0] for _, row in rows])
-    for line, row in rows:
-        if len(row) == 1:
-            raise VosoError(
-                f"{path}, line {line}: {row[0]!r} is a name alone, but other lines are `folder{separator}name`; "
-                f"use one form throughout, and quote names that hold {separator!r}"
-            )
-    ids, names = [row[0] for _, row in rows], [", ".join(row[1:]) for _, row in rows]
-    return ClassList.of(ids, names)
+    if not Path(spec).expanduser().is_file():
+        raise VosoError(f"{spec}: no such class list; give a file or 'imagenet'")
+    return ClassList.of(*read_class_file(Path(spec).expanduser()))
 
 
-def _below_header(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
-    """If there is a header, the id and name cells that it points to, without any title or other columns."""
-    for position, (_, row) in enumerate(rows[:10]):
-        header = [canonical(cell) for cell in row]
-        ids = [header.index(word) for word in ID_HEADERS if word in header][:1]
-        names = [header.index(word) for word in NAME_HEADERS if word in header and [header.index(word)] != ids][:1]
-        if ids and names:
-            return [(line, [cells[i] for i in ids + names if i < len(cells)]) for line, cells in rows[position + 1 :]]
-    while rows and all(HEADING.fullmatch(canonical(cell)) for cell in rows[0][1]):
-        rows = rows[1:]
-    return rows
+def _hint(source: Source) -> str:
+    return f": {source.label_doubt}" if source.label_doubt else ""
 
 
-def _positions(labels: Sequence[str]) -> dict[str, list[int]]:
+def _positions(keys: Iterable[str]) -> dict[str, list[int]]:
     positions = defaultdict(list)
-    for row, label in enumerate(labels):
-        positions[canonical(label)].append(row)
+    for row, key in enumerate(keys):
+        positions[key].append(row)
     return dict(positions)
 
 
-def _is_wnid(label: str) -> bool:
-    return bool(re.fullmatch(r"n\d{8}", label))
-
-
-def _readable_name(label: str) -> str:
-    if _is_wnid(label) and label in imagenet()._by_id:
-        return imagenet().names[imagenet()._by_id[label][0]]
-    if _is_wnid(label) and label in _wordnet_lemmas():
-        return _wordnet_lemmas()[label].split(",")[0]
-    return " ".join(label.replace("_", " ").split())
-
-
-@cache
-def _wordnet_lemmas() -> dict[str, str]:
-    from timm.data import ImageNetInfo
-
-    return dict(ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True))  # type: ignore[arg-type]
-
-
-def _as_imagenet(labels: Sequence[str]) -> Sequence[str] | None:
-    """The WordNet ids of `labels`, if those are ImageNet's ids or its 1000 names in order."""
-    if labels and all(_is_wnid(label) and label in imagenet()._by_id for label in labels):
-        return labels
-    if len(labels) != 1000:
-        return None
-    # Published lists differ in a few spellings, so nine in ten must agree.
-    agreeing = sum(
-        canonical(label) in (canonical(name), canonical(lemmas), canonical(lemmas.split(",")[0]))
-        for label, name, wnid in zip(labels, imagenet().names, imagenet().ids, strict=True)
-        for lemmas in [_wordnet_lemmas().get(wnid, name)]
-    )
-    return imagenet().ids if agreeing >= 900 else None
-
-
-def named_labels(source: Source) -> dict[int, str]:
-    names = list(source.label_names.values())
-    return dict(zip(source.label_names, _as_imagenet(names) or names, strict=True))
+def _are_imagenets(ids: Sequence[str]) -> bool:
+    return bool(ids) and all(wordnet_id(id) == id and id in imagenet_names() for id in ids)

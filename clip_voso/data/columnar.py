@@ -1,42 +1,50 @@
 """Parquet files and Hugging Face data sets."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clip_voso.base.errors import VosoError
+from clip_voso.base.errors import VosoError, unknown
+from clip_voso.data.choices import Choices
+from clip_voso.data.remote import base_name, is_url, open_file, shown
 from clip_voso.data.samples import FileSlice, Part, Sample, Source
 
 IMAGE_COLUMNS = "image", "img", "jpg", "jpeg", "png", "webp"
 LABEL_COLUMNS = "label", "fine_label", "labels", "cls", "class", "category"
+NO_LABEL_COLUMN = "if a column holds the labels, name it with ::label=COLUMN"
 
 
-def open_parquet(name: str, files: list[Path]) -> Source:
-    from datasets import Features
+class _Columns(NamedTuple):
+    image: str
+    label: str | None
+    label_names: dict[int, str]
 
-    parts, label_names = [], []
+
+def open_parquet(name: str, files: list[str], choices: Choices) -> Source:
+    """A part is a row group. Of remote files it is a whole file, so that only the first is opened now."""
+    remote, parts = is_url(files[0]), []
+    with _parquet(files[0]) as parquet:
+        columns = _file_columns(files[0], parquet, choices)
     for file in files:
-        try:
-            parquet = pq.ParquetFile(file)
-        except pa.ArrowException as error:
-            raise VosoError(f"{file} is damaged or is not a parquet file: {error}") from error
-        image, label, names = _columns(str(file), Features.from_arrow_schema(parquet.schema_arrow))
-        label_names.append(names)
-        first = 0
-        for group in range(parquet.num_row_groups):
-            rows = parquet.metadata.row_group(group).num_rows
-            parts.append(Part(partial(_read_group, file, group, first, image, label), rows))
-            first += rows
-    if any(names != label_names[0] for names in label_names):
-        raise VosoError(f"{name}: its files number their classes differently")
-    return Source(name, parts, label_names[0])
+        read = partial(_read_groups, file, choices, columns)
+        if remote:
+            parts.append(Part(read))
+            continue
+        with _parquet(file) as parquet:
+            first = 0
+            for group in range(parquet.num_row_groups):
+                rows = parquet.metadata.row_group(group).num_rows
+                parts.append(Part(partial(read, [group], first), rows))
+                first += rows
+    return Source(shown(name), parts, columns.label_names, remote=remote, kind="parquet", label_doubt=NO_LABEL_COLUMN)
 
 
-def open_hub_dataset(spec: str) -> Source:
+def open_hub_dataset(spec: str, choices: Choices) -> Source:
     """`hf:ORG/NAME:SPLIT` or `hf:ORG/NAME:CONFIG:SPLIT`, streamed with the user's saved token."""
     import datasets
 
@@ -48,54 +56,70 @@ def open_hub_dataset(spec: str) -> Source:
         features = stream.features or stream._resolve_features().features
     except Exception as error:  # The hub client, fsspec and each builder have errors of their own.
         raise VosoError(f"cannot open {spec}: {error}") from error
-    image, label, names = _columns(spec, features)
-    stream = stream.cast_column(image, datasets.Image(decode=False))
+    columns = _columns(spec, features, choices)
+    stream = stream.cast_column(columns.image, datasets.Image(decode=False))
 
     def read(shard: int) -> Iterator[Sample]:
         try:
             for number, row in enumerate(stream.shard(stream.num_shards, shard)):
-                yield _sample(f"{selection[-1]}/{shard}/{number}", row, image, label, Path())
+                yield _sample(f"{selection[-1]}/{shard}/{number}", row, columns, Path())
         except Exception as error:
             raise VosoError(f"cannot read shard {shard} of {spec}: {error}") from error
 
-    return Source(spec, [Part(partial(read, shard)) for shard in range(stream.num_shards)], names, remote=True)
+    parts = [Part(partial(read, shard)) for shard in range(stream.num_shards)]
+    return Source(spec, parts, columns.label_names, remote=True, kind="Hub data set", label_doubt=NO_LABEL_COLUMN)
 
 
-def _columns(name: str, features: Mapping[str, Any]) -> tuple[str, str | None, dict[int, str]]:
-    """The image column, the label column and the names of its integers."""
+@contextmanager
+def _parquet(file: str) -> Iterator[pq.ParquetFile]:
+    try:
+        with open_file(file) as stream:
+            yield pq.ParquetFile(stream, pre_buffer=False)
+    except (pa.ArrowException, OSError) as error:
+        raise VosoError(f"{shown(file)} is damaged or is not a parquet file: {error}") from error
 
-    def column(usual_names: tuple[str, ...], kind: str) -> str | None:
+
+def _file_columns(file: str, parquet: pq.ParquetFile, choices: Choices) -> _Columns:
+    from datasets import Features
+
+    return _columns(shown(file), Features.from_arrow_schema(parquet.schema_arrow), choices)
+
+
+def _columns(name: str, features: Mapping[str, Any], choices: Choices) -> _Columns:
+    def column(chosen: str, usual_names: tuple[str, ...], kind: str) -> str | None:
+        if chosen and chosen not in features:
+            raise unknown("column", chosen, features)
         named = [column for usual in usual_names for column in features if column.lower() == usual]
         typed = [column for column, feature in features.items() if type(feature).__name__ == kind]
-        return next(iter(named + typed), None)
+        return chosen or next(iter(named + typed), None)
 
-    image, label = column(IMAGE_COLUMNS, "Image"), column(LABEL_COLUMNS, "ClassLabel")
+    image, label = column(choices.image, IMAGE_COLUMNS, "Image"), column(choices.label, LABEL_COLUMNS, "ClassLabel")
     if image is None:
-        raise VosoError(f"{name} has no image column among {', '.join(features)}")
-    return image, label, dict(enumerate(getattr(features[label], "names", []))) if label else {}
+        raise VosoError(f"{name} has no image column among {', '.join(features)}; name it with ::image=COLUMN")
+    return _Columns(image, label, dict(enumerate(getattr(features[label], "names", []))) if label else {})
 
 
-def _read_group(file: Path, group: int, first: int, image: str, label: str | None) -> Iterator[Sample]:
-    try:
-        batches = pq.ParquetFile(file).iter_batches(256, [group], [image, label] if label else [image])
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, first):
-            yield _sample(f"{file.name}/{number}", row, image, label, file.absolute().parent)
-    except (pa.ArrowException, OSError) as error:
-        raise VosoError(f"{file} is damaged: {error}") from error
+def _read_groups(
+    file: str, choices: Choices, columns: _Columns, groups: list[int] | None = None, first: int = 0
+) -> Iterator[Sample]:
+    name, home = base_name(file), Path(file).absolute().parent
+    with _parquet(file) as parquet:
+        if not first and _file_columns(file, parquet, choices) != columns:
+            raise VosoError(f"{shown(file)} numbers its classes differently from the files before it")
+        batches = parquet.iter_batches(256, groups, list(filter(None, columns[:2])), use_threads=False)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), first):
+            yield _sample(f"{name}/{number}", row, columns, home)
 
 
-def _sample(key: str, row: Mapping[str, Any], image: str, label: str | None, home: Path) -> Sample:
-    cell = row[image]
+def _sample(key: str, row: Mapping[str, Any], columns: _Columns, home: Path) -> Sample:
+    cell = row[columns.image]
     content = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
     if isinstance(content, str) and content.startswith("hf://"):
-        import fsspec
-
-        with fsspec.open(content) as remote:
+        with open_file(content) as remote:
             content = remote.read()
-    value = row[label] if label else None
+    value = row[columns.label] if columns.label else None
     return Sample(
         key,
-        None if isinstance(value, int) and value < 0 else value,
+        value if isinstance(value, str) or (isinstance(value, int) and value >= 0) else None,
         FileSlice(str(home / content)) if isinstance(content, str) else content or b"",
     )

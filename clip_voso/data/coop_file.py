@@ -1,6 +1,8 @@
 """CoOp's and LoCoOp's checkpoint files."""
 
-import pickle
+import re
+import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +12,35 @@ from torch import Tensor
 from clip_voso.base.errors import VosoError
 from clip_voso.base.files import atomic
 
+# Weights that these methods learn beside a context, which means nothing without them.
+OTHER_METHODS = {"meta_net": "CoCoOp", "compound_prompt": "MaPLe", "VPT": "PromptSRC, IVLP or VPT"}
+CONTEXT_AND_FROZEN_WEIGHTS = re.compile(r"ctx|token_(prefix|suffix)|logit_scale|(image|text)_encoder\..*")
+
 
 class _Inert:
-    """Takes the place of each class that a checkpoint names, such as its scheduler, and does nothing."""
+    """Takes the place of each class and function that a checkpoint names, such as its scheduler, and does nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
+    def __setstate__(self, state: Any) -> None:
+        pass
+
 
 def read_coop_context(path: Path) -> Tensor:
-    try:
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in named]):
-            weights = torch.load(path, map_location="cpu", weights_only=True)["state_dict"]
-        context = weights.get("ctx", weights.get("prompt_learner.ctx"))
-    except (pickle.UnpicklingError, RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise VosoError(f"{path} is damaged or is not a CoOp checkpoint ({type(error).__name__})") from error
+    weights = {re.sub(r"^(module\.)?(prompt_learner\.)?", "", str(key)): value for key, value in _weights(path).items()}
+    for sign, method in OTHER_METHODS.items():
+        if key := next((key for key in weights if sign in key), None):
+            raise VosoError(
+                f"{path} is a {method} checkpoint (it holds {key}); only CoOp's and LoCoOp's can be imported"
+            )
+    context = weights.get("ctx")
     if not isinstance(context, Tensor) or context.ndim not in (2, 3) or not context.isfinite().all():
         raise VosoError(f"{path} holds no CoOp context")
+    if others := [
+        k for k, v in weights.items() if isinstance(v, Tensor) and not CONTEXT_AND_FROZEN_WEIGHTS.fullmatch(k)
+    ]:
+        raise VosoError(f"{path} is of another method than CoOp or LoCoOp: it holds {others[0]} beside its context")
     return context.detach().float()
 
 
@@ -35,3 +48,21 @@ def write_coop_context(path: Path, context: Tensor, epoch: int) -> None:
     checkpoint = {"state_dict": {"ctx": context.cpu().half()}, "epoch": epoch}
     with atomic(path) as scratch, scratch.open("wb") as file:
         torch.save(checkpoint | dict.fromkeys(("optimizer", "scheduler", "val_result")), file)
+
+
+def _weights(path: Path) -> dict[Any, Any]:
+    if not path.is_file():
+        raise VosoError(f"{path}: no such file")
+    try:
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in named]):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return dict(checkpoint.get("state_dict", checkpoint))
+    except Exception as error:  # The unpickler raises nearly anything on other files.
+        raise VosoError(f"{path} is damaged or is not a CoOp checkpoint ({type(error).__name__})") from error
+
+
+def _stand_in(name: str) -> Any:
+    if name == "collections.defaultdict":  # An optimiser's state. torch fills only the dicts that it knows.
+        return lambda *args: OrderedDict()
+    return type("Inert", (_Inert,), {})

@@ -1,102 +1,179 @@
-"""Lists that name image files: CSVs of paths and labels, and OpenOOD's `path label` lines."""
+"""Lists that name image files: CSV, lines of a path and a label, JSON and JSON Lines."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from clip_voso.base.errors import VosoError
-from clip_voso.data.classes import canonical
-from clip_voso.data.folders import has_image_suffix, is_clutter
-from clip_voso.data.samples import FileSlice, Label, Sample, Source
-from clip_voso.data.tables import SEPARATORS, read_rows, read_text
+from clip_voso.base.errors import VosoError, unknown
+from clip_voso.data.choices import Choices, split_kind
+from clip_voso.data.columns import LABEL_COLUMNS, Doubt, Labels, read_labels, split_column
+from clip_voso.data.finder import Finder
+from clip_voso.data.folders import IMAGE_SUFFIXES, has_image_suffix
+from clip_voso.data.records import RECORD_SUFFIXES, holds_records, parse_records, table_of
+from clip_voso.data.samples import FileSlice, Sample, Source
+from clip_voso.data.tables import Row, Table, counts_up, heading, plain_rows, read_rows, read_text, separator_of
 
-# In order of preference, without case, spaces or punctuation.
-PATH_COLUMNS = (
-    "key", "path", "filepath", "imagepath", "file", "filename", "image", "imagename", "imagefile", "img",
-    "imageid", "name", "id",
+LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst", *RECORD_SUFFIXES
+# In order of preference.
+IMAGE_COLUMNS = (
+    "key", "path", "file_path", "image_path", "file", "file_name", "image", "image_name", "image_file", "img",
+    "image_id", "name", "id",
 )  # fmt: skip
-LABEL_COLUMNS = "classname", "labelname", "label", "labels", "class", "category", "target", "classid"
-GUESSED_SUFFIXES = "", ".jpg", ".jpeg", ".png", ".JPEG", ".JPG"
-OPENOOD_FOLDERS = "images_largescale", "images_classic"
-
-Entry = tuple[int, str, str]  # Line number, path and label, as written.
+FILE_THEN_REST = re.compile(rf"(.*?\.(?:{'|'.join(sorted(IMAGE_SUFFIXES))}))\s+(.+)", re.IGNORECASE)
+WORD_THEN_NUMBERS = re.compile(r"(\S+)((?:\s+-?[\d.]+)+)")
+ROWS_ABOVE_A_TABLE = 30
 
 
-def open_list(path: Path, root: Path | None = None) -> Source:
-    """The images that a list names. They are looked for under `root`, or else near the list."""
+def open_list(path: Path, choices: Choices) -> Source:
+    return source_of(path, read_table(path), choices)
+
+
+def read_table(path: Path) -> Table:
+    """A list's header and the rows below it, whatever its format, separator or title."""
     text = read_text(path)
-    lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
-    matches = [(number, re.fullmatch(r"(.*\.\w+)\s+(-?\d+)", line)) for number, line in lines]
-    if path.suffix.lower() != ".csv" and all(match for _, match in matches):
-        return source_of(path, [(number, match[1], match[2]) for number, match in matches if match], root)
-    header, rows = read_table(path, text)
-    if not header:
-        return source_of(path, [(line, row[0], row[1] if row[1:] else "") for line, row in rows], root)
-    files, labels = (
-        next((header.index(name) for name in names if name in header), None) for names in (PATH_COLUMNS, LABEL_COLUMNS)
-    )
-    assert files is not None
-    if labels is None and len(others := [i for i, name in enumerate(header) if name and i != files]) == 1:
-        labels = others[0]
-    entries = [(line, row[files], "" if labels is None else row[labels]) for line, row in rows]
-    return source_of(path, entries, root)
+    if holds_records(path, text):
+        return _from_records(path, text)
+    lines, separator = plain_rows(text), separator_of(text)
+    opening = [row.cells[0] for row in lines[:200] if not row.cells[0].startswith("#")]
+    spaced = sum(separator not in line or _ends_in_file_and_label(line, separator) for line in opening)
+    if 2 * spaced > len(opening) and path.suffix.lower() != ".csv":
+        rows = _split_at_spaces(lines)
+    else:
+        rows = read_rows(path, text, separator)
+
+    header, start = _find_header(rows[:ROWS_ABOVE_A_TABLE])
+    body = [row for row in rows[start:] if row.cells != header]
+    width = len(header) or max(2, len(body[0].cells) if body else 0)
+    for line, cells in body:
+        if any(cells[width:]):
+            raise VosoError(f"{path}, line {line}: more cells than the rows above it; quote any {separator!r}")
+    return Table.of(header, body)
 
 
-def read_table(path: Path, text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The header (empty if there is none) and the rows below it, whatever the separator or title."""
-    opening = text[:20_000].splitlines()
-    separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in opening))
-    rows = read_rows(path, text, separator)
-    first_image = next((i for i, (_, row) in enumerate(rows) if any(map(has_image_suffix, row))), None)
-    for position in reversed(range(min(len(rows), 20) if first_image is None else first_image)):
-        header = [re.sub(r"\W", "", canonical(cell)) for cell in rows[position][1]]
-        if set(header) & set(PATH_COLUMNS):
-            body = [(line, row) for line, row in rows[position + 1 :] if row != rows[position][1]]
-            for line, row in body:
-                if any(row[len(header) :]):
-                    raise VosoError(f"{path}, line {line}: more cells than the header; quote any {separator!r}")
-            return header, [(line, row + [""] * (len(header) - len(row))) for line, row in body]
-    body = rows[first_image or 0 :]
-    if first_image is None or not has_image_suffix(body[0][1][0]) or any(body[0][1][2:]):
-        raise VosoError(f"{path}: cannot tell which column names the images; head the columns `path,label`")
-    return [], body
-
-
-def source_of(path: Path, entries: Sequence[Entry], root: Path | None, numbers_are_names: bool = False) -> Source:
-    entries = [(line, name.replace("\\", "/"), label) for line, name, label in entries]
-    for line, name, _ in entries:
-        if not name:
-            raise VosoError(f"{path}, line {line}: no image is named")
-    if not entries:
+def source_of(path: Path, table: Table, choices: Choices, labels: list[str] | None = None) -> Source:
+    """The images that a table's rows name. Their `labels` are read from it, unless they are given."""
+    splits, split = [], ""
+    if labels is None and (column := split_column(table)) is not None:
+        splits = sorted(set(table.column(column)) - {""})
+        split = choices.split_among(str(path), splits, may_mix=path.suffix.lower() != ".json")
+        rows = [row for row in table.rows if not split or row.cells[column] == split]
+        table = Table(_without(table.header, column), [Row(line, _without(cells, column)) for line, cells in rows])
+    if not table.rows:
         return Source(str(path), [])
-    root = _find_root(path, [name for _, name, _ in entries[:: max(1, len(entries) // 20)]], root)
-    numeric = not numbers_are_names and all(re.fullmatch(r"(-?\d+(\.0+)?)?", label) for _, _, label in entries)
+
+    finder = Finder(path, choices.place)
+    image, files = _image_column(table, finder, choices)
+    # A total or a footnote is neither found nor named as the images are.
+    marks = [mark for mark in (has_image_suffix, re.compile(r"\d").search) if all(map(mark, files))][:1]
+    rows, skipped = [], []
+    for row in table.rows:
+        row.cells[image] = name = row.cells[image].replace("\\", "/")
+        if not name:
+            raise VosoError(f"{path}, line {row.line}: no image is named")
+        if labels is not None or name in files or "/" in name or all(mark(name) for mark in marks):
+            rows.append(row)
+        else:
+            skipped.append(f"line {row.line} ({name})")
+    table = Table(table.header, rows)
+
+    try:
+        found, doubt = Labels(list(labels), {}) if labels else read_labels(table, image, choices), ""
+    except Doubt as error:
+        found, doubt = Labels([None] * len(rows), {}), str(error)
     samples: dict[str, Sample] = {}
-    for line, name, text in entries:
-        label: Label = text or None
-        if numeric and text:
-            label = None if float(text) < 0 else int(float(text))
-        sample = Sample(name, label, FileSlice(str(_locate(root, name) or root / name)))
+    for row, label in zip(rows, found.values, strict=True):
+        name = row.cells[image]
+        sample = Sample(name, label, FileSlice(files.get(name) or str((finder.given or finder.home) / name)))
         if samples.setdefault(name, sample).label != label:
-            raise VosoError(f"{path}, line {line}: {name} is listed twice, with different labels")
-    return Source.of(str(path), list(samples.values()))
+            raise VosoError(f"{path}, line {row.line}: {name} is listed twice, with different labels")
+    if None in found.values and set(found.values) != {None}:
+        doubt = f"line {rows[found.values.index(None)].line} has no label"
+    details = {"splits": tuple(splits), "split": split, "skipped": tuple(skipped), "label_doubt": doubt}
+    naming = {"label_names": found.names, "names_are_guessed": bool(found.names)}
+    return Source.of(str(path), list(samples.values()), kind="list", **details, **naming)
 
 
-def _locate(root: Path, name: str) -> Path | None:
-    suffixes = ("",) if has_image_suffix(name) else GUESSED_SUFFIXES
-    return next((file for suffix in suffixes if (file := root / (name + suffix)).is_file()), None)
+def _from_records(path: Path, text: str) -> Table:
+    records = parse_records(path, text)
+    if not (isinstance(records, dict) and records and all(isinstance(group, list) for group in records.values())):
+        return table_of(path, records)
+    if any(map(split_kind, records)) and len(records) <= 4 and not set(map(split_kind, records)) <= {"train", None}:
+        table = table_of(path, [item for group in records.values() for item in group])
+        splits = [split for split, group in records.items() for _ in group]
+        rows = [Row(line, [*cells, split]) for (line, cells), split in zip(table.rows, splits, strict=True)]
+        return Table([*table.header, "split"], rows)
+    if any(map(has_image_suffix, records)):
+        return table_of(path, {name: [labels] for name, labels in records.items()})
+    if all(isinstance(item, str) for group in records.values() for item in group):  # The files of each class
+        return table_of(path, [[name, label] for label, group in records.items() for name in group])
+    if len(records) > 1:
+        raise VosoError(f"{path} holds the lists {', '.join(list(records)[:8])}, not one list of images and labels")
+    return table_of(path, *records.values())
 
 
-def _find_root(path: Path, names: list[str], given: Path | None) -> Path:
-    home = path.absolute().parent
-    beside = [child for child in sorted(home.iterdir()) if child.is_dir() and not is_clutter(child.name)]
-    openood = [parent / name for parent in home.parents[:3] for name in OPENOOD_FOLDERS]
-    for candidates in [[given.absolute()]] if given else [[home], beside, openood, [Path.cwd()]]:
-        found = {root: sum(_locate(root, name) is not None for name in names) for root in candidates}
-        best = [root for root, count in found.items() if count and count == max(found.values())]
-        if len(best) > 1:
-            raise VosoError(f"{path}: both {best[0]} and {best[1]} hold its images; write {path}::FOLDER")
-        if best:
-            return best[0]
-    where = f"under {given}" if given else f"beside it; name their folder, as in {path}::FOLDER"
-    raise VosoError(f"{path}: its images, such as {names[0]!r}, are not {where}")
+def _ends_in_file_and_label(line: str, separator: str) -> bool:
+    """As in `cats, 2024/a.jpg 3`, where the comma is part of the path."""
+    *earlier, last = line.split(separator)
+    return bool(FILE_THEN_REST.fullmatch(last)) and not any(has_image_suffix(cell.strip(' "')) for cell in earlier)
+
+
+def _split_at_spaces(lines: list[Row]) -> list[Row]:
+    """A path may hold spaces, and so may a label, so a line is cut after the file's suffix and between numbers."""
+    heads = [row.cells[0].partition(" ") for row in lines]
+    counted = counts_up([first for first, _, _ in heads]) and all(has_image_suffix(rest) for _, _, rest in heads)
+    rows = []
+    for (line, (text,)), (_, _, after_count) in zip(lines, heads, strict=True):
+        cells = [after_count.strip() if counted else text]
+        if match := FILE_THEN_REST.fullmatch(cells[0]) or WORD_THEN_NUMBERS.fullmatch(cells[0]):
+            rest = match[2].split()
+            numbers = len(rest) != 2 and WORD_THEN_NUMBERS.fullmatch(match[2].strip())  # "boeing 747" is one label.
+            cells = [match[1].strip('"'), *(rest if numbers or rest[0].lstrip("-").isdecimal() else [match[2]])]
+        rows.append(Row(line, cells))
+    return rows
+
+
+def _find_header(rows: list[Row]) -> tuple[list[str], int]:
+    """The header, which is empty if there is none, and where the rows below it start."""
+    first_file = next((n for n, row in enumerate(rows) if any(map(has_image_suffix, row.cells))), None)
+    known = {"image": set(map(heading, IMAGE_COLUMNS)), "any": set(map(heading, IMAGE_COLUMNS + LABEL_COLUMNS))}
+    candidates = [
+        (len(headings & known["any"]), not any(map(str.isdecimal, headings)), position)
+        for position, row in enumerate(rows[:first_file])
+        if (headings := set(map(heading, row.cells))) & known["image"]
+    ]
+    if candidates:
+        position = max(candidates)[2]
+        return rows[position].cells, position + 1
+    widths = [0 if row.cells[0].startswith("#") else len(list(filter(None, row.cells))) for row in rows]
+    if first_file is None:  # Ids have digits, as a rule, and headings have none.
+        full = [n for n, width in enumerate(widths) if width >= min(2, max(widths))]
+        first_file = next((n for n in full if re.search(r"\d", "".join(rows[n].cells))), full[0] if full else 0)
+    return (rows[first_file - 1].cells if first_file and widths[first_file - 1] > 1 else []), first_file
+
+
+def _image_column(table: Table, finder: Finder, choices: Choices) -> tuple[int, dict[str, str]]:
+    """The column whose cells are found as files, and those files."""
+    named = table.headed([choices.image] if choices.image else IMAGE_COLUMNS)
+    if choices.image and not named:
+        raise unknown("column", choices.image, filter(None, table.header))
+    sample = Table(table.header, table.rows[:: len(table.rows) // 200 + 1])
+    with_suffix = [n for n in range(len(table.header)) if any(map(has_image_suffix, sample.column(n)))]
+    candidates = named if choices.image else [n for n in named if n in with_suffix] + with_suffix + named
+    if not candidates:  # A column of ids has few repeats. One that counts the rows is the least likely.
+        candidates = [n for n in range(len(table.header)) if 2 * len(set(sample.column(n))) > len(sample.rows)] or [0]
+        candidates.sort(key=lambda n: counts_up(table.column(n)))
+    elif with_suffix and not choices.image:  # Ids that happen to fit other files are no stand-in for missing ones.
+        candidates = [n for n in candidates if n in with_suffix or not counts_up(table.column(n))]
+    best: tuple[int, dict[str, str]] = candidates[0], {}
+    for position in dict.fromkeys(candidates):
+        names = dict.fromkeys(cell.replace("\\", "/") for cell in table.column(position) if cell)
+        if len(files := finder.locate(names) if names else {}) > len(best[1]):
+            best = position, files
+        if 2 * len(files) > len(names):
+            break
+    if not best[1]:
+        raise finder.not_found(table.rows[0].cells[candidates[0]])
+    return best
+
+
+def _without(cells: list[str], position: int) -> list[str]:
+    return cells[:position] + cells[position + 1 :]

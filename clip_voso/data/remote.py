@@ -1,101 +1,76 @@
-"""Reading over HTTP, with bounded retries that carry on where the connection dropped."""
+"""Files on HTTP servers, the Hugging Face Hub and object stores, as streams."""
 
 import io
-import time
+import re
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-
-import requests
-import urllib3
+from urllib.parse import unquote, urlsplit
 
 from clip_voso.base.errors import VosoError
 
-ATTEMPTS = 6
-FIRST_PAUSE_SECONDS = 0.5
-TIMEOUT_SECONDS = 30
-PASSING_STATUSES = 408, 429, 500, 502, 503, 504
-
-
-class Refused(VosoError):
-    """The server has no such file, or will not hand it over."""
+STORES = "s3://", "gs://", "az://", "abfs://"  # fsspec reads these, given their packages.
+BUFFER_BYTES = 2**18
 
 
 def is_url(location: str) -> bool:
-    return location.startswith(("http://", "https://", "hf://"))
+    return location.startswith(("http://", "https://", "hf://", *STORES))
 
 
 def shown(location: str) -> str:
     """A location without the password or signature that a URL may hold."""
-    if not is_url(location):
+    if not location.startswith("http") or not is_url(location):
         return location
     url = urlsplit(location)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
-class Download(io.RawIOBase):
-    """A URL as a stream of bytes. `hf://datasets/ORG/NAME/PATH` is fetched with the user's token."""
+def base_name(location: str) -> str:
+    return shown(location).rpartition("/")[2]
 
-    def __init__(self, url: str) -> None:
-        self.name = shown(url)
-        self._url, self._headers = _hub_request(url) if url.startswith("hf://") else (url, {})
-        self._response: requests.Response | None = None
-        self._position = 0
 
-    def readable(self) -> bool:
-        return True
+def open_file(location: str) -> io.BufferedReader:
+    if not is_url(location):
+        return Path(location).open("rb")
+    if location.startswith(STORES):
+        return io.BufferedReader(_file_system(location).open(location), BUFFER_BYTES)
+    from clip_voso.data.download import Download
 
-    def readinto(self, buffer: Any) -> int:
-        for attempt in range(ATTEMPTS):
-            try:
-                if self._response is None:
-                    self._connect()
-                assert self._response is not None
-                data = self._response.raw.read1(len(buffer))
-            except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-                # Only the kind of failure is kept: the message may quote the whole request.
-                cause = str(error) if isinstance(error, requests.HTTPError) else type(error).__name__
-                self._disconnect()
-                if attempt < ATTEMPTS - 1:
-                    time.sleep(FIRST_PAUSE_SECONDS * 2**attempt)
-            else:
-                buffer[: len(data)] = data
-                self._position += len(data)
-                return len(data)
-        raise VosoError(f"{self.name}: the download failed {ATTEMPTS} times at byte {self._position} ({cause})")
+    url, headers = _hub_request(location) if location.startswith("hf://") else (location, {})
+    return io.BufferedReader(Download(url, shown(location), headers), BUFFER_BYTES)
 
-    def close(self) -> None:
-        self._disconnect()
-        super().close()
 
-    def _connect(self) -> None:
-        headers = {**self._headers, "Accept-Encoding": "identity"}
-        if self._position:
-            headers["Range"] = f"bytes={self._position}-"
-        self._response = response = requests.get(self._url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
-        if response.status_code in PASSING_STATUSES:
-            raise requests.HTTPError(f"HTTP {response.status_code}")
-        if not response.ok:
-            gated = self.name.startswith("hf://") and response.status_code in (401, 403)
-            advice = "; accept the data set's terms and run `hf auth login`" if gated else ""
-            raise Refused(f"{self.name}: HTTP {response.status_code}{advice}")
-        seen = 0 if response.status_code == 206 else self._position  # Not every server honours a range.
-        while seen:
-            if not (skipped := len(response.raw.read(min(seen, 2**20)))):
-                raise requests.ConnectionError
-            seen -= skipped
+def can_list(url: str) -> bool:
+    return not url.startswith("http")
 
-    def _disconnect(self) -> None:
-        if self._response is not None:
-            self._response.close()
-            self._response = None
+
+def matching(url: str) -> list[str]:
+    """The files that a URL with wildcards matches. Any other URL stands for itself."""
+    if "*" in shown(url) and not can_list(url):
+        raise VosoError(f"{shown(url)}: HTTP cannot list files; name them with braces, as in train-{{0000..1023}}.tar")
+    if not can_list(url) or not re.search(r"[*?[]", url):
+        return [url]
+    files = _file_system(url)
+    try:
+        return [f"{url.partition('://')[0]}://{path}" for path in sorted(files.glob(url))]
+    except Exception as error:  # Each store's client has errors of its own.
+        raise VosoError(f"cannot list {url}: {error}") from error
+
+
+def _file_system(url: str) -> Any:
+    import fsspec
+
+    try:
+        return fsspec.filesystem(url.partition("://")[0])
+    except ImportError as error:
+        raise VosoError(f"{url}: {error}") from error
 
 
 def _hub_request(url: str) -> tuple[str, dict[str, str]]:
-    from huggingface_hub import get_token, hf_hub_url
+    from huggingface_hub import hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
 
-    pieces = url.removeprefix("hf://").split("/", 3)
-    if len(pieces) < 4 or pieces[0] != "datasets":
-        raise VosoError(f"{url}: write hf://datasets/ORG/NAME/FILES for shards, or hf:ORG/NAME:SPLIT")
-    name, _, revision = pieces[2].partition("@")
-    address = hf_hub_url(f"{pieces[1]}/{name}", pieces[3], repo_type="dataset", revision=revision or None)
-    return address, {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
+    match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/(.+)", url)
+    if not match:
+        raise VosoError(f"{url}: write hf://datasets/ORG/NAME/FILES for shards or parquet, or hf:ORG/NAME:SPLIT")
+    address = hf_hub_url(match[1], match[3], repo_type="dataset", revision=unquote(match[2] or "main"))
+    return address, {name.title(): value for name, value in build_hf_headers().items()}

@@ -4,13 +4,18 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from clip_voso.base.errors import VosoError
 from clip_voso.data.decoding import UnreadableImage
 
 MAX_IMAGE_BYTES = 2**29
 
 Label = str | int | None
+
+
+class Refused(VosoError):
+    """A server has no such file, or will not hand it over."""
 
 
 class FileSlice(NamedTuple):
@@ -58,14 +63,23 @@ class Source:
     # The labels that occur, as far as they are known without reading the parts.
     known_labels: frozenset[Label] = frozenset()
     remote: bool = False
-    # Files that lie among the images and are not images.
+    # Whether `label_names` come from file names or a neighbouring column, and so are no more than likely.
+    names_are_guessed: bool = False
+    # What follows is for messages and `inspect`.
+    kind: str = "images"
+    # The splits that the source has, and the one that was taken.
+    splits: tuple[str, ...] = ()
+    split: str = ""
+    # Files or rows among the images that are not images.
     skipped: tuple[str, ...] = ()
+    # Why labels are missing or may be wrong. It is told only if they are needed.
+    label_doubt: str = ""
 
     @classmethod
-    def of(cls, name: str, samples: list[Sample]) -> "Source":
+    def of(cls, name: str, samples: list[Sample], **details: Any) -> "Source":
         runs = (samples[start : start + 64] for start in range(0, len(samples), 64))
         parts = [Part(run.__iter__, len(run)) for run in runs]
-        return cls(name, parts, known_labels=frozenset(sample.label for sample in samples))
+        return cls(name, parts, known_labels=frozenset(sample.label for sample in samples), **details)
 
     def samples(self) -> Iterator[Sample]:
         for part in self.parts:

@@ -20,16 +20,16 @@ from clip_voso.data.classes import ClassList
 from clip_voso.data.decoding import UnreadableImage, decode
 from clip_voso.data.folders import IMAGE_SUFFIXES
 from clip_voso.data.samples import FileSlice, Label, Sample, Source, count_of, lot
-from clip_voso.data.stream import prefetch, report_unreadable
-from clip_voso.data.tars import (
-    KEY_FIELD,
+from clip_voso.data.shard_sets import (
     MANIFEST,
     MANIFEST_FORMAT,
     MANIFEST_VERSION,
-    OWN_SHARDS,
+    OWN_SHARD,
     SHARD_PREFIX,
     read_manifest,
 )
+from clip_voso.data.stream import prefetch, report_unreadable
+from clip_voso.data.tars import KEY_FIELD
 
 
 def write_shards(
@@ -77,7 +77,7 @@ def _files_to_replace(out: Path, overwrite: bool) -> list[str]:
     elif foreign := [path for path in out.glob("*.tar") if not path.name.startswith(SHARD_PREFIX)]:
         raise VosoError(f"{out} holds other shards, such as {foreign[0].name}; choose another --out")
     else:
-        names = [path.name for path in out.glob(OWN_SHARDS)]
+        names = [path.name for path in out.glob("*.tar") if OWN_SHARD.fullmatch(path.name)]
     if names and not overwrite:
         raise VosoError(f"{out} already holds shards; choose another --out, or pass --overwrite")
     return names

@@ -1,207 +1,242 @@
-"""Reading webdataset shards: ours, timm's, clip-benchmark's and bare tars.
+"""The samples in one tar. Only image, label and `json` members are read, so nothing is ever unpickled."""
 
-Only image, `cls` and `json` members are read, so nothing in a shard is ever unpickled.
-"""
-
+import gzip
 import io
 import json
+import re
 import tarfile
-from collections.abc import Iterator
-from functools import partial
-from itertools import groupby
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import check_version
-from clip_voso.data.folders import has_image_suffix, is_clutter
-from clip_voso.data.remote import Download, Refused, is_url, shown
-from clip_voso.data.samples import MAX_IMAGE_BYTES, FileSlice, Label, Part, Sample, Source
+from clip_voso.data.choices import Choices, are_splits, split_kind
+from clip_voso.data.columns import LABEL_COLUMNS
+from clip_voso.data.folders import class_folder, has_image_suffix, is_clutter
+from clip_voso.data.names import wordnet_id
+from clip_voso.data.remote import base_name, is_url, open_file, shown
+from clip_voso.data.samples import MAX_IMAGE_BYTES, FileSlice, Label, Sample
 
-MANIFEST = "manifest.json"
-MANIFEST_FORMAT = "clip-voso shards"
-MANIFEST_VERSION = 1
-SHARD_PREFIX = "clip-voso-"
-OWN_SHARDS = f"{SHARD_PREFIX}{'[0-9]' * 6}.tar"
-KEY_FIELD = "clip_voso_key"
-MAX_SIDECAR_BYTES = 2**26
 TAR_SUFFIXES = ".tar", ".tar.gz", ".tgz"
+KEY_FIELD = "clip_voso_key"
+LABEL_EXTENSIONS = "cls", "class", "label"
+ANNEX = re.compile(r"(seg|mask|depth|normal|thumb|label|matte|alpha).*", re.IGNORECASE)
+MAX_WAITING_BYTES = 2**27  # Of images in a stream whose labels may still come.
+
+Member = dict[str, Any]  # As webdataset has them: `fname`, `data` and `__url__`.
 
 
-def is_shard_folder(folder: Path) -> bool:
-    """Whether a folder holds shards, as opposed to images that have an archive lying among them."""
-    if read_manifest(str(folder)):
-        return True
-    if not any(folder.glob("*.tar")):
-        return False
-    visible = (child for child in folder.iterdir() if not is_clutter(child.name))
-    return not any(child.is_dir() or has_image_suffix(child.name) for child in visible)
+def is_tar(location: str) -> bool:
+    return base_name(location).lower().endswith(TAR_SUFFIXES)
 
 
-def open_shard_folder(folder: str) -> Source:
-    folder = folder.rstrip("/")
-    if manifest := read_manifest(folder):
-        names = list(manifest["shards"])
-    elif count := _sidecar(folder, "nshards.txt"):
-        names = [f"{number}.tar" for number in range(int(count))]
-    elif is_url(folder):
-        raise VosoError(f"{shown(folder)} has no {MANIFEST}; name its shards, as in train-{{0000..1023}}.tar")
-    else:
-        names = sorted(path.name for path in Path(folder).glob("*.tar") if not is_clutter(path.name))
-        if any(Path(folder).glob(OWN_SHARDS)):
-            raise VosoError(f"{folder} has no {MANIFEST}: its `clip-voso shard` did not finish; run it again")
-        splits = [s["filenames"] for s in _timm_splits(folder) if set(s["filenames"]) & set(names)]
-        if len(splits) > 1:
-            raise VosoError(f"{folder} holds several splits; pick one with a pattern, as in '*-train-*.tar'")
-        names = splits[0] if splits else names
-    return open_shards(folder, [f"{folder}/{name}" for name in names])
-
-
-def open_shards(name: str, locations: list[str]) -> Source:
-    locations = list(dict.fromkeys(locations))
-    for location in locations:
-        if not is_url(location) and not Path(location).is_file():
-            raise VosoError(f"{location}: no such shard")
-    folders = list(dict.fromkeys(_split(location)[0] for location in locations))
-    described = {folder: _describe(folder) for folder in folders}
-    if not folders:
-        return Source(shown(name), [])
-    first = described[folders[0]]
-    if any(other.label_names != first.label_names for other in described.values()):
-        raise VosoError(f"{shown(name)}: its folders number their classes differently")
-    parts = []
-    for location in locations:
-        folder, file = _split(location)
-        count = described[folder].counts.get(file)
-        prefix = f"{folders.index(folder)}/" if len(folders) > 1 else ""
-        parts.append(Part(partial(read_shard, location, count, prefix), count))
-    return Source(shown(name), parts, first.label_names, first.prompt_names, first.labels, is_url(locations[0]))
-
-
-def read_shard(location: str, expected: int | None, prefix: str = "") -> Iterator[Sample]:
+def read_shard(location: str, choices: Choices, expected: int | None = None, prefix: str = "") -> Iterator[Sample]:
     """A shard's samples. Images in a plain local tar are not read yet, only located."""
-    count = 0
+    from webdataset.tariterators import group_by_keys
+
+    count, name = 0, base_name(location)
     try:
-        for stem, members in groupby(_members(location), key=lambda member: member[0]):
-            for sample in _samples(f"{_split(location)[1]}/{stem}", [member[1:] for member in members]):
-                count += 1
-                yield sample._replace(key=prefix + sample.key)
-    except (tarfile.TarError, EOFError, ValueError) as error:
-        raise VosoError(f"{shown(location)} is cut short or damaged after {count} images: {error}") from error
+        groups = group_by_keys(_members(location), keys=lambda path: path.rsplit(".", 1), lcase=False)
+        for sample in _Joiner(name, choices).samples(groups):
+            count += 1
+            yield sample._replace(key=prefix + sample.key)
+    except (tarfile.TarError, EOFError, ValueError, zlib.error, gzip.BadGzipFile) as error:
+        cause = str(error.args[0]).partition(" @ ")[0]  # webdataset adds the stream to the message.
+        raise VosoError(f"{shown(location)} is cut short or damaged after {count} images: {cause}") from error
     if expected is not None and count != expected:
         raise VosoError(f"{shown(location)} holds {count} images, but its manifest lists {expected}")
 
 
-class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or broken header for the end of the archive, which hides a cut."""
-
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(tar)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise ValueError(f"the archive's end marker is missing ({error})") from error
+def _members(location: str) -> Iterator[Member]:
+    with open_file(location) as file:
+        if file.peek(2).startswith(b"\x1f\x8b"):
+            yield from _streamed(gzip.GzipFile(fileobj=file))  # type: ignore[arg-type]
+        elif is_url(location):
+            yield from _streamed(file)
+        else:
+            yield from _located(file, str(Path(location).absolute()))
 
 
-def _members(location: str) -> Iterator[tuple[str, str, bytes | FileSlice]]:
-    """(Stem, extension, content) of the members that matter. A stem ends at its base name's first dot."""
-    seekable = not is_url(location) and location.endswith(".tar")
-    path = str(Path(location).absolute())
-    with (
-        _open(location) as stream,
-        tarfile.open(fileobj=stream, mode="r:" if seekable else "r|*", tarinfo=_StrictHeader) as tar,
-    ):
+def _streamed(file: IO[bytes], folder: str = "") -> Iterator[Member]:
+    from webdataset.tariterators import tar_file_iterator
+
+    stream = _WholeTar(file)
+    for member in tar_file_iterator(stream, skip_meta=None, select_files=stream.wants):
+        if member["fname"].lower().endswith(".tar"):
+            yield from _streamed(io.BytesIO(member["data"]), f"{folder}{member['fname']}/")
+        else:
+            yield {"fname": folder + member["fname"], "data": member["data"], "__url__": ""}
+    _check_padding(file)
+
+
+def _located(file: IO[bytes], path: str, start: int = 0, folder: str = "") -> Iterator[Member]:
+    """webdataset cannot say where a member lies, and knowing that spares local shards a copy."""
+    with tarfile.open(fileobj=file, mode="r:") as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
-            base = member.name.rpartition("/")[2]
-            extension = base.partition(".")[2]
-            image = has_image_suffix(base)
-            if not member.isfile() or is_clutter(base) or not (image or extension.lower() in ("cls", "json")):
+            if not member.isfile() or not _matters(member.name):
                 continue
-            stem = member.name.removeprefix("./").removesuffix(f".{extension}")
-            if image and seekable:
-                yield stem, extension, FileSlice(path, member.offset_data, member.size)
-            elif member.size > MAX_IMAGE_BYTES:
-                raise ValueError(f"{member.name} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MB")
+            name, offset = folder + member.name, start + member.offset_data
+            if has_image_suffix(name):
+                yield {"fname": name, "data": FileSlice(path, offset, member.size), "__url__": ""}
             elif content := tar.extractfile(member):
-                yield stem, extension, content.read()
+                if name.lower().endswith(".tar"):
+                    yield from _located(content, path, offset, f"{name}/")
+                else:
+                    yield {"fname": name, "data": content.read(MAX_IMAGE_BYTES), "__url__": ""}
+        file.seek(tar.offset)
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("the archive's end marker is missing")
+        _check_padding(file)
 
 
-def _samples(stem: str, members: list[tuple[str, bytes | FileSlice]]) -> Iterator[Sample]:
-    fields = {extension.lower(): content for extension, content in members}
-    images = [(extension, content) for extension, content in members if has_image_suffix(f".{extension}")]
-    label: Label = None
-    if isinstance(text := fields.get("cls"), bytes):
-        name = text.decode().strip()
-        label = (int(name) if int(name) >= 0 else None) if name.lstrip("-").isdecimal() else name
-        images = images or [("", b"")]  # A label without its image is reported as unreadable.
-    sidecar = fields.get("json")
-    ours = isinstance(sidecar, bytes) and KEY_FIELD.encode() in sidecar
-    for extension, content in images:
-        key = json.loads(sidecar)[KEY_FIELD] if ours else f"{stem}.{extension}"  # type: ignore[arg-type]
-        yield Sample(key, label, content)
+class _WholeTar:
+    """tarfile takes the end of its input for the end of the archive. A whole tar is never read that far."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.member, self.member_bytes = file, "", 0
+
+    def wants(self, name: str) -> bool:
+        self.member, self.member_bytes = name if _matters(name) else "", 0
+        return bool(self.member)
+
+    def read(self, size: int) -> bytes:
+        if not (data := self.file.read(size)):
+            raise EOFError("the archive's end marker is missing")
+        self.member_bytes += len(data)
+        if self.member and self.member_bytes > MAX_IMAGE_BYTES:
+            raise ValueError(f"{self.member} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MB")
+        return data
 
 
-def _open(location: str) -> IO[bytes]:
-    return io.BufferedReader(Download(location), 2**20) if is_url(location) else Path(location).open("rb")
+def _check_padding(file: IO[bytes]) -> None:
+    """tarfile also takes a broken header for the end."""
+    while block := file.read(2**16):
+        if any(block):
+            raise ValueError("data follows a broken header or the end marker")
 
 
-def _split(location: str) -> tuple[str, str]:
-    folder, slash, file = (location.partition("?")[0] if is_url(location) else location).rpartition("/")
-    return folder if slash else ".", file
+def _matters(name: str) -> bool:
+    if any(is_clutter(part) for part in name.split("/") if part.strip(".")) or "." not in name:
+        return False
+    return has_image_suffix(name) or name.rpartition(".")[2].lower() in (*LABEL_EXTENSIONS, "json", "tar")
 
 
-def _sidecar(folder: str, name: str) -> str | None:
+class _Image(NamedTuple):
+    name: str
+    content: bytes | FileSlice
+
+
+class _Joiner:
+    """Gives each image its label: that of its own stem, or else of a shorter one, wherever in the tar it lies."""
+
+    def __init__(self, shard: str, choices: Choices) -> None:
+        self.shard, self.choices = shard, choices
+        self.labels: dict[str, Label] = {}
+        self.by_key: dict[str, list[str]] = {}  # The labelled stems under each of webdataset's keys
+        self.pictured: set[str] = set()
+        self.lonely: dict[str, None] = {}  # Stems of `cls` members that no image has claimed
+        self.waiting: dict[str, list[_Image]] = {}
+        self.waiting_bytes = 0
+        self.gone_unlabelled: set[str] = set()
+        self.splits: set[str] = set()
+
+    def samples(self, groups: Iterable[dict[str, Any]]) -> Iterator[Sample]:
+        for group in groups:
+            stem = group["__key__"].removeprefix("./")
+            fields = {extension.lower(): content for extension, content in group.items()}
+            images = [_Image(f"{stem}.{ext}", content) for ext, content in group.items() if has_image_suffix(f".{ext}")]
+            own_key = self._note_label(stem, fields)
+            if images:
+                self.pictured.add(stem)
+            if stem in self.labels or own_key:
+                earlier = self.waiting.pop(stem, [])
+                self.waiting_bytes -= _size(earlier)
+                for image in earlier + images:
+                    self.lonely.pop(stem, None)
+                    yield Sample(own_key or f"{self.shard}/{image.name}", self.labels.get(stem), image.content)
+            elif images:
+                self.waiting.setdefault(stem, []).extend(images)
+                self.waiting_bytes += _size(images)
+            if self.waiting_bytes > MAX_WAITING_BYTES:
+                yield from self._release(list(self.waiting)[: len(self.waiting) // 2 + 1])
+        yield from self._release(list(self.waiting))
+        for stem in self.lonely:  # A label without its image is reported as unreadable.
+            yield Sample(f"{self.shard}/{stem}.", self.labels[stem], b"")
+
+    def _note_label(self, stem: str, fields: dict[str, Any]) -> str | None:
+        """Keep any label in these members, and return the key that our own shards store beside it."""
+        text = next((fields[name] for name in LABEL_EXTENSIONS if name in fields and not self.choices.label), None)
+        sidecar = fields.get("json", b"")
+        details = _json(sidecar) if sidecar and (text is None or KEY_FIELD.encode() in sidecar) else {}
+        names = [self.choices.label] if self.choices.label else LABEL_COLUMNS
+        value = next((details[name] for name in names if isinstance(details.get(name), str | int)), None)
+        if text is not None:
+            value, self.lonely[stem] = text.decode(), None
+        if value is not None and (text is not None or stem not in self.labels):
+            if stem in self.gone_unlabelled:
+                raise VosoError(f"{self.shard}: the label of {stem} lies far from its image; sort the tar by name")
+            self.labels[stem] = _label(str(value).strip())
+            self.by_key.setdefault(_shorter_stems(stem)[-1], []).append(stem)
+            if stem in self.pictured and stem not in self.waiting:
+                self.lonely.pop(stem, None)
+        return details.get(KEY_FIELD)
+
+    def _release(self, stems: list[str]) -> Iterator[Sample]:
+        for stem in stems:
+            images = self.waiting.pop(stem)
+            self.waiting_bytes -= _size(images)
+            shorter, field = _shorter_stems(stem)[1:], stem.rpartition("/")[2].rpartition(".")[2]
+            unclaimed = self.by_key.get(shorter[-1], []) if shorter else []
+            owners = [other for other in shorter if other in self.labels]
+            if not owners and len(unclaimed) == 1 and unclaimed[0] not in self.pictured:  # 7.input.png, 7.output.cls
+                owners = unclaimed
+            beside_an_image = any(other in self.pictured for other in shorter)
+            if (owners and beside_an_image and not field.isdecimal()) or (
+                (owners or beside_an_image) and ANNEX.fullmatch(field)
+            ):
+                continue  # A mask or a thumbnail of the sample's image
+            if owners:
+                self.lonely.pop(owners[0], None)
+            else:
+                self.gone_unlabelled.add(stem)
+            for name, content in images:
+                yield Sample(f"{self.shard}/{name}", self.labels[owners[0]] if owners else self._holder(name), content)
+
+    def _holder(self, name: str) -> Label:
+        """The class of an image with no label member: its inner tar or, where labels are needed, its folder."""
+        archives = re.findall(r"([^/]+)\.tar/", name, re.IGNORECASE)
+        if archives or wordnet_id(self.shard.partition(".")[0]):
+            return archives[-1] if archives else self.shard.partition(".")[0]
+        if not self.choices.learning:
+            return None
+        self.splits.update(filter(split_kind, name.split("/")[:-2]))
+        if are_splits(self.splits):
+            raise VosoError(f"{self.shard} holds several splits ({', '.join(sorted(self.splits))}); unpack it first")
+        return class_folder(name)
+
+
+def _shorter_stems(stem: str) -> list[str]:
+    """a/cam.1.seg, a/cam.1 and a/cam. The last is webdataset's key."""
+    folder, slash, base = stem.rpartition("/")
+    pieces = base.split(".")
+    return [folder + slash + ".".join(pieces[:count]) for count in range(len(pieces), 0, -1)]
+
+
+def _json(data: bytes) -> dict[str, Any]:
     try:
-        with _open(f"{folder}/{name}") as stream:
-            return stream.read(MAX_SIDECAR_BYTES).decode("utf-8-sig")
-    except (FileNotFoundError, NotADirectoryError, Refused):
-        return None
-
-
-def _json_sidecar(folder: str, name: str) -> dict[str, Any]:
-    try:
-        content = json.loads(_sidecar(folder, name) or "{}")
-    except ValueError as error:
-        raise VosoError(f"{shown(folder)}/{name} is damaged: {error}") from error
-    return content if isinstance(content, dict) else {}
-
-
-def read_manifest(folder: str) -> dict[str, Any]:
-    manifest = _json_sidecar(folder, MANIFEST)
-    if manifest.get("format") != MANIFEST_FORMAT:
+        details = json.loads(data)
+    except (ValueError, RecursionError):  # Another tool's notes are no reason to stop.
         return {}
-    where = f"{shown(folder)}/{MANIFEST}"
-    check_version(where, manifest.get("version", 0), MANIFEST_VERSION)
-    if not {"version", "classes", "shards"} <= manifest.keys() or any("/" in name for name in manifest["shards"]):
-        raise VosoError(f"{where} is damaged")
-    return manifest
+    return details if isinstance(details, dict) else {}
 
 
-def _timm_splits(folder: str) -> list[dict[str, Any]]:
-    return [split for split in _json_sidecar(folder, "_info.json").get("splits", {}).values() if "filenames" in split]
+def _label(text: str) -> Label:
+    if re.fullmatch(r"-?\d+", text):
+        return int(text) if int(text) >= 0 else None
+    return text or None
 
 
-class _Description(NamedTuple):
-    counts: dict[str, int]
-    label_names: dict[int, str]
-    prompt_names: dict[int, str]
-    labels: frozenset[Label]
-
-
-def _describe(folder: str) -> _Description:
-    """What the files around a folder's shards say about them."""
-    if manifest := read_manifest(folder):
-        named = [entry for entry in manifest["classes"] if entry["id"]]
-        ids, names = ({entry["label"]: entry[field] for entry in named} for field in ("id", "name"))
-        return _Description(manifest["shards"], ids, names, frozenset(ids))
-    counts: dict[str, int] = {}
-    for split in _timm_splits(folder):
-        counts.update(zip(split["filenames"], split.get("shard_lengths", []), strict=False))
-    listed = _sidecar(folder, "classnames.txt")
-    if listed is None and _sidecar(folder, "nshards.txt"):
-        parent = _split(folder)[0] if is_url(folder) else str(Path(folder).absolute().parent)
-        listed = _sidecar(parent, "classnames.txt")
-    return _Description(counts, dict(enumerate((listed or "").strip().splitlines())), {}, frozenset())
+def _size(images: list[_Image]) -> int:
+    return sum(len(image.content) for image in images if isinstance(image.content, bytes))
