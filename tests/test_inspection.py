@@ -1,7 +1,9 @@
 import shutil
+import subprocess
+import sys
 
 import pytest
-from conftest import COLOURS
+from conftest import COLOURS, ROOT
 
 from clip_voso.data import inspection
 from clip_voso.data.inspection import inspect_source
@@ -45,3 +47,10 @@ def test_a_large_source_is_sampled_but_all_its_duplicates_are_found(messy, monke
 def test_labels_that_training_would_refuse_are_explained(data):
     found = inspect_source(data / "train/red_fox")
     assert found.unlabelled == 24 and "for training: " in found.report() and "unlabelled" in found.problems[0]
+
+
+def test_the_command_loads_no_model_library(data):
+    command = [sys.executable, "-X", "importtime", "-m", "clip_voso", "inspect", data / "test"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
+    assert "images: 36\nclasses: 3\n" in done.stdout
+    assert not {"torch", "pyarrow", "requests"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -11,6 +11,7 @@ from clip_voso.base.errors import unknown
 # From what the user types to a module of this package.
 COMMANDS = {
     "demo": "demo",
+    "inspect": "inspect",
     "shard": "shard",
     "train": "train",
     "score": "score",

@@ -32,7 +32,7 @@ def run(
     manifest = write_shards(
         images,
         out,
-        load_classes(classes) if classes else None,
+        load_classes(classes, fewest_classes=1) if classes else None,
         shard_size=shard_size,
         seed=seed,
         overwrite=overwrite,

@@ -46,10 +46,10 @@ class Choices:
         return self.purpose == "train"
 
     def split_among(self, source: str, splits: Collection[str], may_mix: bool = False) -> str:
-        """The split to take, or "" for all. Where `may_mix`, only learning needs one alone."""
+        """The split to take, or "" for all. Where `may_mix`, scoring takes them all."""
         if self.split in splits:
             return self.split
-        if not self.split and (len(splits) < 2 or (may_mix and not self.learning)):
+        if not self.split and (len(splits) < 2 or (may_mix and self.purpose == "test")):
             return ""
         for kind in [split_kind(self.split)] if self.split else SPLITS_FOR[self.purpose]:
             if len(found := [split for split in splits if kind and split_kind(split) == kind]) == 1:

@@ -14,7 +14,7 @@ from typing import IO, Any
 import webdataset
 from PIL import Image
 
-from clip_voso.base.console import progress, say, warn
+from clip_voso.base.console import progress, warn
 from clip_voso.base.errors import VosoError
 from clip_voso.data.classes import ClassList
 from clip_voso.data.decoding import UnreadableImage, decode
@@ -58,8 +58,6 @@ def write_shards(
         for folder in created:
             with suppress(OSError):
                 folder.rmdir()
-        if isinstance(error, KeyboardInterrupt):
-            say(f"interrupted; {out} is as it was")
         if isinstance(error, OSError):
             raise VosoError(f"cannot write shards to {out}: {error.strerror or error}") from error
         raise
