@@ -12,6 +12,7 @@ SCORES = {
     "gl-mcm": "text:GlobalLocalMcm",
     "neglabel": "text:NegLabel",
     "mahalanobis": "distances:Mahalanobis",
+    "rmd": "relative_mahalanobis:RelativeMahalanobis",
     "knn": "distances:NearestNeighbour",
     "react": "activations:React",
     "ash": "activations:Ash",
