@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from clip_voso import VosoError
+from clip_voso.detect.calibration import Calibration
 from clip_voso.detect.ranking import Ranking
 from clip_voso.detect.threshold import Threshold, images_needed
-from clip_voso.evaluation.metrics import calibration_error
+from clip_voso.evaluation import comparison
+from clip_voso.evaluation.metrics import calibration_error, reliability, resample_weights
+from clip_voso.evaluation.passes import SetResult
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -53,3 +57,78 @@ def test_too_few_images_give_no_threshold():
     assert Threshold.fit(np.arange(18.0), 0.95) is None
     with pytest.raises(VosoError, match="between 0 and 1"):
         images_needed(95)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_reliability_equals_a_plain_binning(seed):
+    rng = np.random.default_rng(seed)
+    confidence = np.r_[0, 1, 1 / 15, 0.06, 0.1, rng.beta(3, 1, 200)]
+    correct = rng.random(205) < confidence
+    edges = [(-1 if number == 0 else number / 15, (number + 1) / 15) for number in range(15)]
+    bins = [inside for low, high in edges if (inside := (low < confidence) & (confidence <= high)).any()]
+    expected = np.array([(inside.mean(), confidence[inside].mean(), correct[inside].mean()) for inside in bins])
+    np.testing.assert_allclose(reliability(confidence, correct), expected.T)
+    assert calibration_error(confidence, correct) == pytest.approx(
+        expected[:, 0] @ abs(expected[:, 1] - expected[:, 2])
+    )
+
+
+def test_fpr95_takes_the_threshold_that_keeps_exactly_95_percent():
+    metrics = Ranking(np.arange(100.0), np.arange(100.0) - 49.5).metrics()
+    assert (metrics["fpr95"], metrics["fpr95_openood"]) == (0.45, 0.45)
+
+
+def test_bootstrap_resamples_are_multinomial_and_paired_by_their_stream():
+    first, again, other = (np.array(list(resample_weights(50, 400, stream))) for stream in (1, 1, 2))
+    assert first.shape == (400, 50) and (first.sum(axis=1) == 50).all()
+    assert first.var(axis=0).mean() == pytest.approx(49 / 50, rel=0.05)
+    assert (first == again).all() and (first != other).any()
+
+
+def test_a_bootstrap_interval_matches_scipys():
+    from scipy.stats import bootstrap
+
+    rng = np.random.default_rng(0)
+    known, unknown, correct = rng.normal(1, 1, 150), rng.normal(0, 1, 90), rng.random(150) < 0.8
+    columns = {"label": np.zeros(150, int), "prediction": 1 - correct, "confidence": np.full(150, 0.9)}
+    ids, oods = ([SetResult(columns, {"s": scores}, {}, [])] for scores in (known, unknown))
+
+    def auroc(first, second, axis):
+        return (first[..., :, None] > second[..., None, :]).mean(axis=(-2, -1))
+
+    found = comparison._detection("s", ids, oods, 600, 1)["auroc"], comparison._classification(ids, 600)["accuracy"]
+    for estimate, data, statistic in zip(found, [(known, unknown), (correct,)], [auroc, np.mean], strict=True):
+        assert estimate.value == pytest.approx(statistic(*data, axis=-1))
+        expected = bootstrap(data, statistic, n_resamples=1500, method="percentile", rng=0).confidence_interval
+        assert estimate.interval == pytest.approx(list(expected), abs=0.012)
+
+
+def test_a_threshold_is_the_stated_order_statistic():
+    from scipy.stats import beta
+
+    threshold = Threshold.fit(np.random.default_rng(0).permutation(59) + 0.5, 0.9)
+    assert (threshold.value, threshold.rank, threshold.images, threshold.accept) == (5.5, 6, 59, 0.9)
+    assert threshold.interval() == pytest.approx(1 - beta.ppf([0.975, 0.025], 6, 54))
+    assert "threshold 5.5 for 90% acceptance, from 59 held-out images" in str(threshold)
+    assert "81.3% to 96.2%" in str(threshold)
+    for wrong in (0, 1, "0.9", None):
+        with pytest.raises(VosoError, match="`accept`"):
+            images_needed(wrong)
+
+
+@pytest.mark.parametrize(
+    ("shift", "noise", "holds"),
+    [
+        (0, 0, True),
+        (0.14, 0, True),
+        (0.16, 0, False),
+        (-0.16, 0, False),
+        (0, 0.35, True),
+        (0, 0.4, False),
+        (0.1, 0.25, False),
+    ],
+)
+def test_a_calibration_holds_while_an_engine_moves_scores_little(shift, noise, holds):
+    scores, probes = torch.tensor([7.0, 13.0]), torch.arange(8.0) + 5  # A spread of 3
+    calibration = Calibration(threshold=None, scores=scores, probe_scores=probes)
+    assert calibration.holds_for(probes + 3 * (shift + noise * torch.tensor([1, -1] * 4))) == holds

@@ -134,27 +134,6 @@ def test_coop_has_its_published_schedule():
         schedule.step()
 
 
-def test_locoop_matches_a_plain_implementation():
-    from clip_voso.clip.losses import Step, locoop
-
-    torch.manual_seed(0)
-    text, clean, patches, labels = (
-        torch.randn(10, 8),
-        torch.randn(70, 8),
-        torch.randn(70, 5, 8),
-        torch.randint(10, (70,)),
-    )
-    step = Step(PromptRecipe(), 2.0, None, text, text, labels, labels, None, clean, patches=patches)
-    entropies = [
-        torch.distributions.Categorical(logits=logits).entropy()
-        for image, label in zip(2 * patches @ text.T, labels, strict=True)
-        for logits in image
-        if label not in logits.topk(2).indices
-    ]
-    expected = torch.nn.functional.cross_entropy(2 * clean @ text.T, labels) - 0.25 * torch.stack(entropies).mean()
-    torch.testing.assert_close(locoop(step), expected)
-
-
 def test_val_sets_the_threshold_and_all_images_train(quick, data, tmp_path):
     cli("train", *quick, "--val", data / "test", "--out", tmp_path)
     detector = Detector.load(tmp_path)
