@@ -41,6 +41,7 @@ def test_a_run_learns_and_records_itself(run):
         "detector.safetensors",
         "metrics.jsonl",
         "recipe.toml",
+        "training-images.parquet",
     ]
     detector = Detector.load(run)
     assert detector.classes.names == ("blue jay", "green frog", "red fox")

@@ -1,4 +1,4 @@
-"""A scores.csv that its user has corrected, as a labelled source."""
+"""A scores.csv that its user has corrected, or the labels from the review page, as a labelled source."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +16,7 @@ from clip_voso.data.tables import Row, Table
 # A table is taken for a scores.csv if it has any of these sets of columns, whichever others were deleted.
 SIGNS_OF_SCORES = ["is_id"], ["key", "score"], ["key", "confidence"], ["key", "class_index", "class_name"]
 NEEDED_COLUMNS = "key", "class_index", "class_name"
+REVIEW_COLUMNS = "key", "class_name", "path"  # Of the labels.csv that the review page saves
 
 
 def open_labelled(spec: str, classes: ClassList) -> Source:
@@ -31,6 +32,11 @@ def open_labelled(spec: str, classes: ClassList) -> Source:
             )
         say(f"{len(corrected.rows)} of the {len(table.rows)} rows of {path} were corrected")
         source = source_of(path, corrected, Choices(image="key", place=choices.place), corrected.column(1))
+    elif len(columns := table.headed(REVIEW_COLUMNS)) == len(REVIEW_COLUMNS) == sum(map(bool, table.header)):
+        # Its names are as they were typed, and its paths hold wherever a browser has saved it.
+        named = Table(table.header, [row for row in table.rows if row.cells[columns[1]]])
+        place = Choices(image="key" if choices.place else "path", place=choices.place)
+        source = source_of(path, named, place, named.column(columns[1]))
     else:
         source = open_source(spec, "train")
     for label in sorted(label for label in source.known_labels if isinstance(label, str)):

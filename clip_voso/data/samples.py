@@ -10,6 +10,7 @@ from clip_voso.base.errors import VosoError
 from clip_voso.data.decoding import UnreadableImage
 
 MAX_IMAGE_BYTES = 2**29
+JUNK = "(junk)"  # The label of images that belong in no class, and should be rejected
 
 Label = str | int | None
 

@@ -17,12 +17,13 @@ from clip_voso.base.migration import upgrade_recipe
 from clip_voso.base.runtime import Runtime
 from clip_voso.base.settings import Settings
 from clip_voso.training.checkpoints import Checkpoint
+from clip_voso.training.whereabouts import WHEREABOUTS_FILE
 
 S = TypeVar("S", bound=Settings)
 
 LOG_FILE = "metrics.jsonl"
 CAM_MODEL_FILE = "cam-model.safetensors"
-RESULTS = RECIPE_FILE, LOG_FILE, CAM_MODEL_FILE, DETECTOR_FILE
+RESULTS = RECIPE_FILE, LOG_FILE, CAM_MODEL_FILE, WHEREABOUTS_FILE, DETECTOR_FILE
 SCRATCH = ".clip-voso-unfinished"
 
 

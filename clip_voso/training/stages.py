@@ -21,6 +21,7 @@ from clip_voso.detect.provenance import Provenance
 from clip_voso.detect.threshold import images_needed
 from clip_voso.training.recipe import TrainingRecipe
 from clip_voso.training.runs import Run
+from clip_voso.training.whereabouts import write_whereabouts
 
 CLASSES_SHOWN = 40
 PARTS_SAMPLED = 64
@@ -48,6 +49,8 @@ def choose_images(
     columns = {"digests": images.digests, "labels": images.labels, "lots": images.lots}
     run.data["images"] = tensor_fingerprint({name: torch.tensor(column) for name, column in columns.items()})
     run.data["classes"] = selection.classes.names
+    if run.runtime.is_main:
+        write_whereabouts(images, run.output)
     held_out = f", and {len(selection.held_out)} held out for the threshold" if len(selection.held_out) else ""
     say(f"{len(images)} training images in {len(selection.classes)} classes{held_out}")
     say("\n".join(_class_lines(selection)))
