@@ -38,10 +38,19 @@ def embed_vocabulary(tower: TextTower, share: float = 1.0) -> dict[str, Tensor]:
     """The packaged words' embeddings by kind. A `share` below 1 takes that much of each, evenly spread."""
     vocabulary = {}
     for kind, template in WORD_TEMPLATES.items():
-        words = packaged_words(kind)
-        chosen = np.linspace(0, len(words) - 1, max(8, round(share * len(words))), dtype=int)
-        vocabulary[kind] = _embed_cached(tower, [template.replace("{}", words[i]) for i in chosen], kind)
+        vocabulary[kind] = _embed_cached(tower, [template.replace("{}", word) for word in _some(kind, share)], kind)
     return vocabulary
+
+
+def nouns(tower: TextTower, share: float = 1.0) -> tuple[list[str], Tensor]:
+    """The words that can name a thing, and their embeddings."""
+    kinds, embedded = ("nouns", "animals-and-food"), embed_vocabulary(tower, share)
+    return [word for kind in kinds for word in _some(kind, share)], torch.cat([embedded[kind] for kind in kinds])
+
+
+def _some(kind: str, share: float) -> list[str]:
+    words = packaged_words(kind)
+    return [words[i] for i in np.linspace(0, len(words) - 1, max(8, round(share * len(words))), dtype=int)]
 
 
 def mine_rivals(vocabulary: Mapping[str, Tensor], classes: Tensor) -> Tensor:
