@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from open_clip import IMAGENET_CLASSNAMES
+from timm.data import ImageNetInfo
 
 from clip_voso import VosoError
 from clip_voso.data.classes import ClassList, imagenet, load_classes
@@ -105,6 +107,14 @@ def test_prefixed_folders_keep_their_identity():
     assert dogs.names == ("Chihuahua", "beagle") and dogs.find("n02088364") == 1
     assert imagenet().find("n02088364-beagle") == 162
     assert ClassList.of(["dog", "tabby cat"]).find("001.Tabby_Cat") == 1
+
+
+def test_imagenet_is_as_its_libraries_have_it(read):
+    info = ImageNetInfo("imagenet-1k")
+    assert (imagenet().ids, imagenet().names) == (tuple(info.label_names()), IMAGENET_CLASSNAMES)
+    synonyms = info.label_descriptions()
+    for text in "\n".join(synonyms), repr(dict(enumerate(synonyms))), "\n".join(IMAGENET_CLASSNAMES):
+        assert read(text).ids == imagenet().ids
 
 
 def test_both_missiles_are_kept_apart(read):

@@ -1,7 +1,9 @@
 """Parquet files and Hugging Face data sets."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ import pyarrow.parquet as pq
 from clip_voso.base.errors import VosoError, unknown
 from clip_voso.data.choices import Choices
 from clip_voso.data.remote import base_name, is_url, open_file, shown
-from clip_voso.data.samples import FileSlice, Part, Sample, Source
+from clip_voso.data.samples import FileSlice, Label, Part, Sample, Source
 
 IMAGE_COLUMNS = "image", "img", "jpg", "jpeg", "png", "webp"
 LABEL_COLUMNS = "label", "fine_label", "labels", "cls", "class", "category"
@@ -28,6 +30,7 @@ class _Columns(NamedTuple):
 def open_parquet(name: str, files: list[str], choices: Choices) -> Source:
     """A part is a row group. Of remote files it is a whole file, so that only the first is opened now."""
     remote, parts = is_url(files[0]), []
+    counts: Counter[Label] = Counter()
     with _parquet(files[0]) as parquet:
         columns = _file_columns(files[0], parquet, choices)
     for file in files:
@@ -37,11 +40,14 @@ def open_parquet(name: str, files: list[str], choices: Choices) -> Source:
             continue
         with _parquet(file) as parquet:
             first = 0
+            if columns.label in parquet.schema_arrow.names:
+                counts.update(map(_label, parquet.read([columns.label]).column(0).to_pylist()))
             for group in range(parquet.num_row_groups):
                 rows = parquet.metadata.row_group(group).num_rows
                 parts.append(Part(partial(read, [group], first), rows))
                 first += rows
-    return Source(shown(name), parts, columns.label_names, remote=remote, kind="parquet", label_doubt=NO_LABEL_COLUMN)
+    source = Source(shown(name), parts, columns.label_names, remote=remote, kind="parquet", label_doubt=NO_LABEL_COLUMN)
+    return replace(source, known_labels=frozenset(counts), label_counts=counts)
 
 
 def open_hub_dataset(spec: str, choices: Choices) -> Source:
@@ -117,9 +123,9 @@ def _sample(key: str, row: Mapping[str, Any], columns: _Columns, home: Path) -> 
     if isinstance(content, str) and content.startswith("hf://"):
         with open_file(content) as remote:
             content = remote.read()
-    value = row[columns.label] if columns.label else None
-    return Sample(
-        key,
-        value if isinstance(value, str) or (isinstance(value, int) and value >= 0) else None,
-        FileSlice(str(home / content)) if isinstance(content, str) else content or b"",
-    )
+    label = _label(row[columns.label]) if columns.label else None
+    return Sample(key, label, FileSlice(str(home / content)) if isinstance(content, str) else content or b"")
+
+
+def _label(value: Any) -> Label:
+    return value if isinstance(value, str) or (isinstance(value, int) and value >= 0) else None

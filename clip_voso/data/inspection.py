@@ -46,6 +46,7 @@ class Inspection:
     skipped: tuple[str, ...]
     # The keys of each set of identical files that are in more than one class.
     duplicates: list[list[str]]
+    compared: int
     # Why `train` would refuse these labels.
     problems: list[str] = field(default_factory=list)
 
@@ -67,7 +68,9 @@ class Inspection:
         among = f" of the {self.checked:,} checked" if self.checked < self.images else ""
         lines += [f"unreadable: {len(self.unreadable):,}{among}", *some([*map(": ".join, self.unreadable.items())])]
         lines += [f"skipped: {len(self.skipped):,}", *some(list(self.skipped))]
-        lines += [f"duplicates across classes: {len(self.duplicates):,}", *some([*map(" = ".join, self.duplicates)])]
+        among = f" among the first {self.compared:,}" if self.compared < self.images else ""
+        lines += [f"duplicates across classes: {len(self.duplicates):,}{among}"]
+        lines += some([*map(" = ".join, self.duplicates)])
         return "\n".join(lines + [f"for training: {problem}" for problem in self.problems])
 
 
@@ -91,7 +94,7 @@ def inspect_source(spec: str | Path, classes: ClassList | None = None, thorough:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         with progress("listing images", count_of(source.parts)) as advance:
             for part in source.parts:
-                if len(entries) >= limit and (source.remote or part.images is None or entries[-1].digest is not None):
+                if len(entries) >= limit and (source.remote or entries[-1].digest is not None):
                     break
                 samples, parts = part.samples(), parts + 1
                 while run := list(islice(samples, 256)):  # Bytes that stream by are checked now or never.
@@ -106,19 +109,23 @@ def inspect_source(spec: str | Path, classes: ClassList | None = None, thorough:
                 advance(1)
 
     labels = Counter(entry.sample.label for entry in entries)
+    is_partial = parts < len(source.parts)
+    if is_partial and source.label_counts:
+        labels, is_partial = Counter(source.label_counts), False
     counts, class_of, problems = _classes(source, labels, classes)
     return Inspection(
         source=source.name,
         format=source.kind,
         splits={split: _size_of_split(str(spec), split, source) for split in source.splits},
         split=source.split,
-        images=len(entries),
-        parts_listed=(parts, len(source.parts)) if parts < len(source.parts) else None,
+        images=labels.total(),
+        parts_listed=(parts, len(source.parts)) if is_partial else None,
         classes=counts,
         unlabelled=labels[None],
         checked=sum(entry.digest is not None or bool(entry.error) for entry in entries),
         unreadable={entry.sample.key: entry.error for entry in entries if entry.error},
         skipped=source.skipped,
+        compared=len(entries),
         duplicates=_duplicates([e for e in entries if not e.error and e.sample.label is not None], class_of),
         problems=problems,
     )

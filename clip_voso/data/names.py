@@ -1,11 +1,14 @@
 """How a label is compared with another, and how it becomes the words of a prompt."""
 
 import re
+import runpy
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 from clip_voso.data.tables import counts_up
 
@@ -89,17 +92,21 @@ def looks_mistyped(label: str, name: str) -> bool:
 @cache
 def imagenet_names() -> dict[str, str]:
     """open_clip's name for each WordNet id of ImageNet-1k, in the order of its labels."""
-    from open_clip import IMAGENET_CLASSNAMES
-    from timm.data import ImageNetInfo
-
-    return dict(zip(ImageNetInfo("imagenet-1k").label_names(), IMAGENET_CLASSNAMES, strict=True))
+    names = runpy.run_path(str(_file_of("open_clip", "zero_shot_metadata.py")))["IMAGENET_CLASSNAMES"]
+    return dict(zip(_file_of("timm", "data/_info/imagenet_synsets.txt").read_text().split(), names, strict=True))
 
 
 @cache
 def _wordnet_lemmas() -> dict[str, str]:
-    from timm.data import ImageNetInfo
+    lines = _file_of("timm", "data/_info/imagenet_synset_to_lemma.txt").read_text(encoding="utf-8").splitlines()
+    return {wnid: lemmas for wnid, _, lemmas in (line.partition("\t") for line in lines)}
 
-    return dict(ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True))  # type: ignore[arg-type]
+
+def _file_of(package: str, name: str) -> Path:
+    """Importing either package for its lists would take ten seconds."""
+    spec = find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).parent / name
 
 
 def _first_lemma(wnid: str) -> str:

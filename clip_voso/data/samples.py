@@ -1,9 +1,9 @@
 """What every kind of source boils down to: parts that can be read apart, each a run of samples."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from clip_voso.base.errors import VosoError
@@ -37,9 +37,9 @@ class Sample(NamedTuple):
             return self.content
         path, offset, size = self.content
         try:
-            if (Path(path).stat().st_size if size < 0 else size) > MAX_IMAGE_BYTES:
-                raise UnreadableImage(f"larger than the limit of {MAX_IMAGE_BYTES >> 20} MB")
-            with Path(path).open("rb") as file:
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (quicker, which shows on small images)
+                if (os.fstat(file.fileno()).st_size if size < 0 else size) > MAX_IMAGE_BYTES:
+                    raise UnreadableImage(f"larger than the limit of {MAX_IMAGE_BYTES >> 20} MB")
                 file.seek(offset)
                 return file.read(size)
         except OSError as error:
@@ -68,6 +68,8 @@ class Source:
     names_are_guessed: bool = False
     # What follows is for messages and `inspect`.
     kind: str = "images"
+    # The images of each label, where the source states them.
+    label_counts: Mapping[Label, int] = field(default_factory=dict)
     # The splits that the source has, and the one that was taken.
     splits: tuple[str, ...] = ()
     split: str = ""

@@ -79,7 +79,11 @@ def open_shards(name: str, locations: list[str], choices: Choices) -> Source:
     source = Source(shown(name), parts, remote=remote, kind="shards", label_doubt=doubt)
     if choices.label:
         return source
-    return replace(source, label_names=first.label_names, prompt_names=first.prompt_names, known_labels=first.labels)
+    source = replace(source, label_names=first.label_names, prompt_names=first.prompt_names)
+    is_whole = len(folders) == 1 and len(parts) == len(first.counts)
+    return replace(
+        source, known_labels=frozenset(first.label_counts), label_counts=first.label_counts if is_whole else {}
+    )
 
 
 def _split(location: str) -> tuple[str, str]:
@@ -123,7 +127,7 @@ class _Description(NamedTuple):
     counts: dict[str, int]
     label_names: dict[int, str]
     prompt_names: dict[int, str]
-    labels: frozenset[Label]
+    label_counts: dict[Label, int]
 
 
 def _describe(folder: str) -> _Description:
@@ -131,7 +135,7 @@ def _describe(folder: str) -> _Description:
     if manifest := read_manifest(folder):
         named = [entry for entry in manifest["classes"] if entry["id"]]
         ids, names = ({entry["label"]: entry[field] for entry in named} for field in ("id", "name"))
-        return _Description(manifest["shards"], ids, names, frozenset(ids))
+        return _Description(manifest["shards"], ids, names, {entry["label"]: entry["count"] for entry in named})
     counts: dict[str, int] = {}
     for split in _timm_splits(folder).values():
         counts.update(zip(split["filenames"], split.get("shard_lengths", []), strict=False))
@@ -139,4 +143,4 @@ def _describe(folder: str) -> _Description:
     if listed is None and _sidecar(folder, "nshards.txt"):
         parent = _split(folder)[0] if is_url(folder) else str(Path(folder).absolute().parent)
         listed = _sidecar(parent, "classnames.txt")
-    return _Description(counts, dict(enumerate((listed or "").strip().splitlines())), {}, frozenset())
+    return _Description(counts, dict(enumerate((listed or "").strip().splitlines())), {}, {})

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from clip_voso.base.errors import VosoError
 from clip_voso.data.choices import Choices, are_splits, split_kind
 from clip_voso.data.columns import LABEL_COLUMNS
-from clip_voso.data.folders import class_folder, has_image_suffix, is_clutter
+from clip_voso.data.folders import IMAGE_SUFFIXES, class_folder, has_image_suffix
 from clip_voso.data.names import wordnet_id
 from clip_voso.data.remote import base_name, is_url, open_file, shown
 from clip_voso.data.samples import MAX_IMAGE_BYTES, FileSlice, Label, Sample
@@ -21,6 +21,8 @@ from clip_voso.data.samples import MAX_IMAGE_BYTES, FileSlice, Label, Sample
 TAR_SUFFIXES = ".tar", ".tar.gz", ".tgz"
 KEY_FIELD = "clip_voso_key"
 LABEL_EXTENSIONS = "cls", "class", "label"
+READ_EXTENSIONS = {*IMAGE_SUFFIXES, *LABEL_EXTENSIONS, "json", "tar"}
+CLUTTER = re.compile(r"(^|/)(\.[^./]|__MACOSX/|@eaDir/)")
 ANNEX = re.compile(r"(seg|mask|depth|normal|thumb|label|matte|alpha).*", re.IGNORECASE)
 MAX_WAITING_BYTES = 2**27  # Of images in a stream whose labels may still come.
 
@@ -40,7 +42,7 @@ def read_shard(location: str, choices: Choices, expected: int | None = None, pre
         groups = group_by_keys(_members(location), keys=lambda path: path.rsplit(".", 1), lcase=False)
         for sample in _Joiner(name, choices).samples(groups):
             count += 1
-            yield sample._replace(key=prefix + sample.key)
+            yield sample._replace(key=prefix + sample.key) if prefix else sample
     except (tarfile.TarError, EOFError, ValueError, zlib.error, gzip.BadGzipFile) as error:
         cause = str(error.args[0]).partition(" @ ")[0]  # webdataset adds the stream to the message.
         raise VosoError(f"{shown(location)} is cut short or damaged after {count} images: {cause}") from error
@@ -80,11 +82,11 @@ def _located(file: IO[bytes], path: str, start: int = 0, folder: str = "") -> It
             name, offset = folder + member.name, start + member.offset_data
             if has_image_suffix(name):
                 yield {"fname": name, "data": FileSlice(path, offset, member.size), "__url__": ""}
-            elif content := tar.extractfile(member):
-                if name.lower().endswith(".tar"):
-                    yield from _located(content, path, offset, f"{name}/")
-                else:
-                    yield {"fname": name, "data": content.read(MAX_IMAGE_BYTES), "__url__": ""}
+            elif name.lower().endswith(".tar") and (inner := tar.extractfile(member)):
+                yield from _located(inner, path, offset, f"{name}/")
+            else:
+                file.seek(member.offset_data)
+                yield {"fname": name, "data": file.read(min(member.size, MAX_IMAGE_BYTES)), "__url__": ""}
         file.seek(tar.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("the archive's end marker is missing")
@@ -118,9 +120,8 @@ def _check_padding(file: IO[bytes]) -> None:
 
 
 def _matters(name: str) -> bool:
-    if any(is_clutter(part) for part in name.split("/") if part.strip(".")) or "." not in name:
-        return False
-    return has_image_suffix(name) or name.rpartition(".")[2].lower() in (*LABEL_EXTENSIONS, "json", "tar")
+    _, dot, extension = name.rpartition(".")
+    return extension.lower() in READ_EXTENSIONS and bool(dot) and not CLUTTER.search(name)
 
 
 class _Image(NamedTuple):
@@ -146,7 +147,9 @@ class _Joiner:
         for group in groups:
             stem = group["__key__"].removeprefix("./")
             fields = {extension.lower(): content for extension, content in group.items()}
-            images = [_Image(f"{stem}.{ext}", content) for ext, content in group.items() if has_image_suffix(f".{ext}")]
+            images = [
+                _Image(f"{stem}.{ext}", content) for ext, content in group.items() if ext.lower() in IMAGE_SUFFIXES
+            ]
             own_key = self._note_label(stem, fields)
             if images:
                 self.pictured.add(stem)
