@@ -38,6 +38,21 @@ def make_backbone(folder, vision=TINY_VIT, text=None, seed=0, **more):
     return str(folder)
 
 
+def make_second_encoder(folder, architecture="test_vit", **arguments):
+    """A tiny timm model with random weights, as a local folder."""
+    import timm
+
+    arguments = arguments or {"img_size": 32, "patch_size": 8, "depth": 3}
+    torch.manual_seed(0)
+    model = timm.create_model(architecture, num_classes=0, **arguments)
+    settings = {"input_size": [3, 32, 32], "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.25]}
+    config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": settings}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return str(folder)
+
+
 def blob(colour, rng):
     """A noisy picture with a patch of one colour."""
     pixels = rng.integers(90, 160, (40, 48, 3))
@@ -132,3 +147,8 @@ def run(tmp_path_factory, quick):
     out = tmp_path_factory.mktemp("runs") / "run"
     cli("train", *quick, "--out", out)
     return out
+
+
+@pytest.fixture(scope="session")
+def second_encoder(tmp_path_factory):
+    return make_second_encoder(tmp_path_factory.mktemp("second"))

@@ -40,7 +40,7 @@ from clip_voso.detect.scores.lookup import FunctionScore, ScoreLike, find_score
 from clip_voso.detect.scores.score import Evidence, Score
 from clip_voso.detect.threshold import Threshold, images_needed
 from clip_voso.features.classifier import ClassifierEncoder
-from clip_voso.features.encoder import Encoder, Features, FeatureSpec, embeddings_of, extract
+from clip_voso.features.encoder import Encoder, Features, FeatureSpec, extract
 from clip_voso.features.opening import open_backbone
 from clip_voso.features.stream import feature_batches
 
@@ -217,7 +217,7 @@ class Detector:
 
     @property
     def needs(self) -> set[FeatureSpec]:
-        return {*embeddings_of(self.encoders), *self.score.needs}
+        return {*self.head.inputs(self.encoders), *self.score.needs}
 
     @cached_property
     def fingerprint(self) -> str:

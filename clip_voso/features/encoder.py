@@ -17,7 +17,7 @@ from clip_voso.data.images import Normalise, Preprocess
 class FeatureSpec(NamedTuple):
     """One output of one of a detector's encoders. "images" is that encoder's normalised input."""
 
-    kind: Literal["embedding", "patches", "images"] = "embedding"
+    kind: Literal["embedding", "middle", "centre", "patches", "images"] = "embedding"
     encoder: int = 0
 
 
@@ -28,6 +28,13 @@ Features = dict[FeatureSpec, Tensor]
 class Encoded(NamedTuple):
     features: Tensor  # [batch, dim], float32
     patches: Tensor | None = None  # [batch, patches, dim]
+    # Unit vectors [batch, width] that cost nothing more, from the encoders that list them in `details`
+    middle: Tensor | None = None  # The class token part of the way up, where texture and colour still show
+    centre: Tensor | None = None  # The last layer's patches, pooled around the middle of the image
+
+    def by_kind(self) -> dict[str, Tensor]:
+        kinds = "embedding", *self._fields[1:]
+        return {kind: rows for kind, rows in zip(kinds, self, strict=True) if rows is not None}
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Encoder(nn.Module, ABC):
     """A frozen model from normalised images to features. All encoders of a detector get the same pixels."""
 
     has_patches = False
+    details: tuple[Literal["middle", "centre"], ...] = ()
     unit_length = False  # Whether features are directions, as opposed to raw activations.
 
     def __init__(self, identity: Identity, preprocess: Preprocess, runtime: Runtime) -> None:
@@ -76,11 +84,10 @@ class Encoder(nn.Module, ABC):
 
     @torch.no_grad()
     def row_shape(self, kind: str) -> tuple[int, ...]:
-        """The shape of one image's "embedding" or "patches"."""
+        """The shape of one image's features of a kind."""
         if not self._row_shapes:
             encoded = self(torch.zeros(1, 3, *self.preprocess.size, device=self.runtime.device), self.has_patches)
-            shapes = {"embedding": encoded.features, "patches": encoded.patches}
-            self._row_shapes = {name: tuple(rows.shape[1:]) for name, rows in shapes.items() if rows is not None}
+            self._row_shapes = {name: tuple(rows.shape[1:]) for name, rows in encoded.by_kind().items()}
         return self._row_shapes[kind]
 
     @property
@@ -101,14 +108,19 @@ def extract(encoders: Sequence[Encoder], pixels: Tensor, specs: Collection[Featu
         if kinds := {spec.kind for spec in specs if spec.encoder == number}:
             features[FeatureSpec("images", number)] = images = encoder.normalise(pixels)
             if kinds != {"images"}:
-                features[FeatureSpec("embedding", number)], patches = encoder(images, "patches" in kinds)
-                if patches is not None:
-                    features[FeatureSpec("patches", number)] = patches
+                encoded = encoder(images, "patches" in kinds).by_kind()
+                features |= {FeatureSpec(kind, number): rows for kind, rows in encoded.items()}
     return features
 
 
 def embeddings_of(encoders: Sequence[Encoder]) -> list[FeatureSpec]:
     return [FeatureSpec("embedding", number) for number in range(len(encoders))]
+
+
+def vectors_of(encoders: Sequence[Encoder]) -> list[FeatureSpec]:
+    """Every output that is one vector an image: the embeddings, and then the details."""
+    details = (FeatureSpec(kind, number) for number, encoder in enumerate(encoders) for kind in encoder.details)
+    return [*embeddings_of(encoders), *details]
 
 
 def sampled_fingerprint(model: nn.Module) -> str:

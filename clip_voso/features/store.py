@@ -42,8 +42,8 @@ class Column:
 
     @classmethod
     def of(cls, root: Path, encoder: Encoder, kind: str) -> "Column":
-        """The column of an encoder's "embedding" or "patches" for undamaged images."""
-        view, dtype = ("patches", torch.float16) if kind == "patches" else ("clean", torch.float32)
+        """The column of one kind of an encoder's features, for undamaged images."""
+        view, dtype = "clean" if kind == "embedding" else kind, torch.float16 if kind == "patches" else torch.float32
         return cls(root, view, {"encoder": encoder.fingerprint}, encoder.row_shape(kind), dtype)
 
     def refresh(self) -> None:

@@ -1,11 +1,13 @@
 """What every head is."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from torch import Tensor
 
 from clip_voso.detect.knowledge import Knowledge, Requirement
 from clip_voso.detect.parts import Part
+from clip_voso.features.encoder import Encoder, FeatureSpec, embeddings_of
 
 
 class Head(Part):
@@ -16,8 +18,12 @@ class Head(Part):
 
     temperature: float = 1.0  # Calibrates `confidence`. No score reads it.
 
+    def inputs(self, encoders: Sequence[Encoder]) -> list[FeatureSpec]:
+        """What it is called with, and what its detector remembers of each training image."""
+        return embeddings_of(encoders)
+
     def __call__(self, features: Tensor, *others: Tensor) -> Tensor:
-        """Logits [batch, classes], from the embeddings of each of the detector's encoders."""
+        """Logits [batch, classes], from its `inputs`."""
         raise NotImplementedError
 
     def fit(self, knowledge: Knowledge) -> "Head":

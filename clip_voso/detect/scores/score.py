@@ -12,7 +12,7 @@ from clip_voso.base.errors import VosoError
 from clip_voso.detect.heads.head import Head
 from clip_voso.detect.knowledge import EXPLANATIONS, Knowledge, Requirement
 from clip_voso.detect.parts import Part
-from clip_voso.features.encoder import EMBEDDING, IMAGES, PATCHES, Encoder, Features, FeatureSpec, embeddings_of
+from clip_voso.features.encoder import EMBEDDING, IMAGES, PATCHES, Encoder, Features, FeatureSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +30,8 @@ class Evidence:
 
     @property
     def embeddings(self) -> list[Tensor]:
-        """The features of each encoder."""
-        return [self.extracted[spec] for spec in embeddings_of(self.knowledge.encoders)]
+        """What the head reads: each encoder's embedding, and then any further vectors."""
+        return [self.extracted[spec] for spec in self.head.inputs(self.knowledge.encoders)]
 
     @cached_property
     def logits(self) -> Tensor:

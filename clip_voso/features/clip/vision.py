@@ -29,6 +29,7 @@ class ClipEncoder(Encoder):
         self.visual = backbone.model.visual
         self.has_patches = is_plain_vit(self.visual)
         if self.has_patches:
+            self.details = ("middle",)
             fuse_quick_gelu(self.visual)
         if runtime.precision != "fp32":
             convert_weights_to_lp(self.visual, runtime.dtype)
@@ -52,9 +53,9 @@ class ClipEncoder(Encoder):
         return encoded, scale_by_rank(evidence)
 
     def _encode_vit(self, images: Tensor, patches: bool, directions: Tensor | None = None) -> tuple[Encoded, Any]:
-        tokens, evidence = self._run_vit(self.visual, images.to(self.runtime.dtype), patches, directions)
+        tokens, evidence, middle = self._run_vit(self.visual, images.to(self.runtime.dtype), patches, directions)
         tokens = F.normalize(tokens, dim=-1)
-        return Encoded(tokens[:, 0], tokens[:, 1:] if patches else None), evidence
+        return Encoded(tokens[:, 0], tokens[:, 1:] if patches else None, F.normalize(middle, dim=-1)), evidence
 
     def _encode_whole(self, images: Tensor) -> Tensor:
         features = self.backbone.model.encode_image(images.to(self.runtime.dtype), normalize=False)

@@ -9,6 +9,7 @@ from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
 
 SALIENCY_BLOCKS = 4
+MIDDLE_DEPTH = 5 / 12
 
 
 def is_plain_vit(visual: Any) -> bool:
@@ -33,8 +34,8 @@ def fuse_quick_gelu(visual: Any) -> None:
 
 def run_vit(
     visual: Any, images: Tensor, patches: bool = False, directions: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """Projected tokens [batch, 1 or 1 + patches, dim], and each patch's evidence along `directions`.
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Projected tokens [batch, 1 or 1 + patches, dim], patches' evidence along `directions`, and a middle token.
 
     A patch's evidence is what the class token's attention takes from it, in the last blocks, measured
     along the direction in the output space: the ViT's counterpart of a class activation map.
@@ -48,7 +49,10 @@ def run_vit(
 
     for remaining, block in zip(reversed(range(len(blocks))), blocks, strict=True):
         attn = block.attn
-        qkv = F.linear(block.ln_1(x), attn.in_proj_weight, attn.in_proj_bias)
+        normed = block.ln_1(x)
+        if block is blocks[round(MIDDLE_DEPTH * len(blocks))]:
+            middle = normed[:, 0].float()
+        qkv = F.linear(normed, attn.in_proj_weight, attn.in_proj_bias)
         q, k, v = qkv.unflatten(-1, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
         if directions is not None and remaining < SALIENCY_BLOCKS:
             attention = (q[:, :, :1] @ k.mT * attn.scale).float().softmax(dim=-1)[:, :, 0]
@@ -64,4 +68,4 @@ def run_vit(
         x = x + block.ls_2(block.mlp(block.ln_2(x)))
 
     saliency = torch.stack(evidence).sum(dim=0).unflatten(1, visual.grid_size) if evidence else None
-    return visual.ln_post(x).float() @ visual.proj.float(), saliency
+    return visual.ln_post(x).float() @ visual.proj.float(), saliency, middle
