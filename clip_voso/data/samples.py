@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from clip_voso.base.errors import VosoError
 from clip_voso.data.decoding import UnreadableImage
 
@@ -102,3 +104,11 @@ def digest(data: bytes) -> int:
 def lot(seed: int, key: str) -> int:
     """An image's lottery number. Whatever is random about it comes from here, never from file order."""
     return digest(f"{seed}/{key}".encode())
+
+
+def rank_in_class(labels: np.ndarray) -> np.ndarray:
+    """How many earlier rows have the same label."""
+    order = labels.argsort(kind="stable")
+    ranks = np.empty(len(labels), dtype=np.int64)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks

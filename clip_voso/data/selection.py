@@ -1,64 +1,28 @@
-"""Choosing the training and held-out images of a source, and giving random access to them.
+"""Choosing the training and held-out images of a source.
 
 The choice depends on the seed and the images' keys alone, never on shard order or the number of processes.
 """
 
-import heapq
 import json
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from clip_voso.base.console import progress, warn
+from clip_voso.base.console import progress, say, warn
 from clip_voso.base.errors import VosoError
-from clip_voso.base.files import atomic
-from clip_voso.base.hashing import fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.data.classes import ClassList
-from clip_voso.data.decoding import UnreadableImage, decode
-from clip_voso.data.samples import FileSlice, Part, Sample, Source, digest, lot
-from clip_voso.data.stream import batched, prefetch, report_unreadable
+from clip_voso.data.image_table import UNCHECKED, UNREADABLE, Feed, ImageTable
+from clip_voso.data.listing import BlockTaker, Listing, checked_digests
+from clip_voso.data.samples import Label, Source, rank_in_class
 
-SCHEMA = pa.schema(
-    {"key": pa.large_string(), "label": pa.large_string(), "lot": pa.int64()}
-    | {"path": pa.large_binary(), "offset": pa.int64(), "size": pa.int64()}
-)
-SPARES_PER_CLASS = 16  # Candidates beyond the shots, which stand in for unreadable ones.
-UNCHECKED, UNREADABLE = -1, -2
-
-
-@dataclass(frozen=True)
-class ImageTable:
-    """Readable, labelled images in the order of their lots. `labels` are positions in a class list."""
-
-    table: pa.Table
-    labels: np.ndarray
-    digests: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    @cached_property
-    def lots(self) -> np.ndarray:
-        return self.table["lot"].to_numpy()
-
-    def sample(self, row: int) -> Sample:
-        key, path, offset, size = (self.table[name][row].as_py() for name in ("key", "path", "offset", "size"))
-        return Sample(key, int(self.labels[row]), FileSlice(path.decode(errors="surrogateescape"), offset, size))
-
-    def take(self, rows: np.ndarray) -> "ImageTable":
-        return ImageTable(self.table.take(rows), self.labels[rows], self.digests[rows])
-
-    def as_source(self, name: str) -> Source:
-        runs = [range(start, min(start + 64, len(self))) for start in range(0, len(self), 64)]
-        return Source(name, [Part(lambda run=run: map(self.sample, run), len(run)) for run in runs])  # type: ignore[misc]
+# Given the classes, gives what makes all that training needs of a block of images.
+Consumer = Callable[[ClassList], Callable[[ImageTable], None]]
 
 
 @dataclass(frozen=True)
@@ -81,26 +45,20 @@ def select_images(
     hold_out: int = 0,
     fewest_held_out: int = 1,
     fewest_classes: int = 2,
+    consumer: Consumer | None = None,
 ) -> Selection:
     """Take `shots` images of each class (0: all), and hold out at most `hold_out` others.
 
-    Images that do not lie plainly on a local disk are copied to `scratch`, if they stand a chance.
+    Images that do not lie plainly on a local disk are copied to `scratch`, if they stand a chance. But if all of a
+    remote source trains and there is a `consumer`, they pass through that instead, and only a few are kept.
     """
-    parts = runtime.share(list(enumerate(source.parts)))
-    shortlist = _Shortlist(shots, hold_out)
-    tables = []
-    with progress("listing images", len(parts)) as advance:
-        for number, part in parts:
-            name = fingerprint(source.name, number, seed, shots, hold_out, runtime.world_size)
-            tables.append(_list_part(part, shortlist, seed, scratch / name if source.remote else None, scratch))
-            advance(1)
-    table = pa.concat_tables(runtime.gather_shares(tables)).sort_by("lot").combine_chunks()
-
-    spellings = table["label"].chunk(0).dictionary_encode()
-    found = [json.loads(text) for text in spellings.dictionary.to_pylist()]
-    classes = classes or ClassList.found_in(source, found).require_several(source.name, fewest_classes)
-    labels = np.array(list(map(classes.matcher(source), found)))[spellings.indices.to_numpy()]
-    images = ImageTable(table, labels, np.full(len(labels), UNCHECKED))
+    take_block = _block_taker(source, classes, consumer) if consumer and source.remote and not shots else None
+    table = Listing(source, scratch, seed, shots, hold_out, take_block).table(runtime)
+    if classes is None:
+        found = map(json.loads, table["label"].unique().to_pylist())
+        classes = ClassList.found_in(source, found).require_several(source.name, fewest_classes)
+    labels = _positions(table, classes.matcher(source))
+    images = ImageTable(table, labels, table["digest"].to_numpy().copy(), Feed(source.parts))
 
     while True:
         train, held_out = _split(images, shots, hold_out, fewest_held_out)
@@ -122,72 +80,32 @@ def select_images(
     return Selection(classes, images.take(train), images.take(held_out), unreadable, source.name)
 
 
-def rank_in_class(labels: np.ndarray) -> np.ndarray:
-    """How many earlier rows have the same label."""
-    order = labels.argsort(kind="stable")
-    ranks = np.empty(len(labels), dtype=np.int64)
-    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return ranks
+def _positions(table: pa.Table, match: Callable[[Label], int]) -> np.ndarray:
+    spellings = table["label"].combine_chunks().dictionary_encode()
+    return np.array([match(json.loads(text)) for text in spellings.dictionary.to_pylist()])[
+        spellings.indices.to_numpy()
+    ]
 
 
-class _Shortlist:
-    """Tells whether an image could still be chosen: low lots train, and high ones are held out."""
+def _block_taker(source: Source, classes: ClassList | None, consumer: Consumer) -> BlockTaker:
+    """The classes must be foreseen. If they turn out otherwise, the source is read a second time."""
+    labels = source.known_labels or source.label_names.keys()
+    if classes is None and not labels:
+        say(f"{source.name} does not list its classes, so it is read twice; --classes makes that once")
+        return lambda table, contents: None
+    if classes is None:
+        classes = ClassList.found_in(source, labels)
+    elif source.known_labels:
+        classes = classes.take(sorted(set(map(classes.matcher(source), source.known_labels))))
+    match, consume = classes.matcher(source), cache(lambda: consumer(classes))
 
-    def __init__(self, shots: int, hold_out: int) -> None:
-        self.shots, self.hold_out = shots, hold_out
-        self.lowest: dict[str, list[int]] = defaultdict(list)
-        self.highest: list[int] = []
+    def take_block(table: pa.Table, contents: dict[int, bytes]) -> None:
+        block = ImageTable(
+            table, _positions(table, match), table["digest"].to_numpy(), lambda _, place: contents[place]
+        )
+        consume()(block)
 
-    def admits(self, label: str, number: int) -> bool:
-        if not self.shots:
-            return True
-        trains = _among_top(self.lowest[label], -number, self.shots + SPARES_PER_CLASS)
-        return _among_top(self.highest, number, 2 * self.hold_out) or trains
-
-
-def _among_top(heap: list[int], value: int, size: int) -> bool:
-    if len(heap) < size:
-        heapq.heappush(heap, value)
-        return True
-    return heapq.heappushpop(heap, value) != value
-
-
-def _list_part(part: Part, shortlist: _Shortlist, seed: int, memo: Path | None, scratch: Path) -> pa.Table:
-    """A part's candidates. A remote part's are remembered in `memo`, so that a resumed run skips the download."""
-    if memo and memo.exists():
-        return pq.read_table(memo)
-    rows, copied = [], bytearray()
-    pending: list[list] = []
-
-    def flush() -> None:
-        path = scratch.absolute() / f"{digest(bytes(copied)):x}.images"
-        with atomic(path) as file:
-            file.write_bytes(copied)
-        for row in pending:
-            row[3] = bytes(path)
-        pending.clear()
-        copied.clear()
-
-    for sample in part.samples():
-        label, number = json.dumps(sample.label), lot(seed, sample.key)
-        if not shortlist.admits(label, number):
-            continue
-        if isinstance(sample.content, FileSlice):
-            path, offset, size = sample.content
-            rows.append([sample.key, label, number, path.encode(errors="surrogateescape"), offset, size])
-        else:
-            rows.append([sample.key, label, number, b"", len(copied), len(sample.content)])
-            pending.append(rows[-1])
-            copied += sample.content
-            if len(copied) > 2**25:
-                flush()
-    if pending:
-        flush()
-    table = pa.table(list(map(list, zip(*rows, strict=True))), schema=SCHEMA) if rows else SCHEMA.empty_table()
-    if memo:
-        with atomic(memo) as file:
-            pq.write_table(table, file)
-    return table
+    return take_block
 
 
 def _split(images: ImageTable, shots: int, hold_out: int, fewest: int) -> tuple[np.ndarray, np.ndarray]:
@@ -206,23 +124,13 @@ def _split(images: ImageTable, shots: int, hold_out: int, fewest: int) -> tuple[
 def _check(images: ImageTable, rows: np.ndarray, source_name: str, runtime: Runtime) -> np.ndarray:
     """The digest of each row's bytes, or UNREADABLE."""
 
-    def digests(run: list[int]) -> Iterator[int]:
-        for sample in map(images.sample, run):
-            try:
-                data = sample.read()
-                decode(data, draft=True)
-                yield digest(data)
-            except UnreadableImage as error:
-                report_unreadable(source_name, sample.key, error)
-                yield UNREADABLE
-
     own = rows[runtime.rank :: runtime.world_size]
-    found = [np.empty(0, dtype=np.int64)]
+    found = []
     with progress("checking images", len(own)) as advance:
-        for run in prefetch(lambda run: np.fromiter(digests(run), np.int64), batched(own, 64), runtime.cores):
-            found.append(run)
-            advance(len(run))
+        for digest in checked_digests(map(images.sample, own), source_name, runtime.cores):
+            found.append(digest)
+            advance(1)
     result = np.empty(len(rows), dtype=np.int64)
-    for rank, share in enumerate(runtime.gather(np.concatenate(found))):
+    for rank, share in enumerate(runtime.gather(np.array(found, dtype=np.int64))):
         result[rank :: runtime.world_size] = share
     return result

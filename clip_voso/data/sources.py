@@ -43,6 +43,8 @@ def open_quietly(spec: str | Path, default_split: str) -> Source:
     for setting in SETTINGS:
         if getattr(choices, setting) and setting not in usable:
             raise VosoError(f"{source.name}: ::{setting}= means nothing for this source ({source.kind})")
+    if choices.label:
+        source = replace(source, name=f"{source.name}::label={choices.label}")
     known = count_of(source.parts)
     if known == 0 or (known is None and not source.remote and next(source.samples(), None) is None):
         raise VosoError(f"{source.name} holds no images")

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from clip_voso.data.selection import rank_in_class
+from clip_voso.data.samples import rank_in_class
 from clip_voso.detect.parts import Part
 from clip_voso.detect.statistics import ClassStatistics
 
