@@ -29,7 +29,9 @@ def put(name, text, encoding="utf-8"):
 
 def fill(pattern, n, pet):
     ticks = ",".join(str(int(pet == other)) for other in PETS)
-    return pattern.format(n=n, pet=pet, k=n % 3, k1=n % 3 + 1, n1=n + 1, half=n // 12, ticks=ticks, initial=pet[0])
+    return pattern.format(
+        n=n, pet=pet, k=n % 3, k1=n % 3 + 1, n1=n + 1, half=n // 12, third=n // 3, ticks=ticks, initial=pet[0]
+    )
 
 
 def images(pattern, rows=ROWS, content=None):
@@ -70,6 +72,7 @@ def learned(spec, purpose="train"):
         ("train/{n:04}.png", "l.csv", "id,label", "{n},{pet}"),
         ("part_{half}/{n}.jpg", "l.csv", "path,label", "{n}.jpg,{pet}"),
         ("x/y/z/{pet}/{n}.JPG", "l.csv", "path,label", "{n}.jpg,{pet}"),
+        ("images/{pet}/{third}.jpg", "l.csv", "file,class", "{third}.jpg,{pet}"),
         ("pets/{n}.jpg", "l.csv", "path,label", "C:\\Users\\me\\pets\\{n}.jpg,{pet}"),
         ("{n}.jpg", "l.jsonl", "", '{{"file_name": "{n}.jpg", "label": ["{pet}"], "size": {n}}}'),
     ],
@@ -107,6 +110,7 @@ def test_accents_as_excel_and_macos_store_them(encoding):
         ("image,animal,room", "{n}.jpg,{pet},r{half}", "'animal', 'room' could each be the label.*::label="),
         ("image,cat,dog,fox,big", "{n}.jpg,{ticks},1", "line 2 ticks the columns 'cat', 'big'"),
         ("image,boxes", "{n}.jpg,{pet} 1 2 3 4 owl 1 2 3 4", "line 2 has several labels"),
+        ("image,label", "{n}.jpg,{pet}\n{n}.jpg,owl", "line 3 lists 0.jpg again"),
         ("image,label", "{n}.jpg,{k}.5", "no class's number"),
     ],
 )

@@ -107,7 +107,7 @@ def test_remote_parquet(server, hub):
     server.drops = 2
     local = contents(server.folder / "*.parquet")
     assert len(local) == 72 and contents(server.url + "/t-{0,1}.parquet") == contents(f"{hub}/t-*.parquet") == local
-    assert open_source(f"{hub}/t-*.parquet").label_names == dict(enumerate("abc"))
+    assert open_source(hub).label_names == dict(enumerate("abc"))
 
 
 def test_a_pipe_is_never_run(tmp_path):

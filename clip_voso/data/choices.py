@@ -75,5 +75,5 @@ def files_by_split(names: Collection[str]) -> dict[str, list[str]]:
     """Files such as train-0.tar and val-0.tar under their splits, or nothing if they are not all named so."""
     splits = defaultdict(list)
     for name in names:
-        splits[next(filter(split_kind, re.split(r"[\W_]", name)), "")].append(name)
+        splits[next(filter(split_kind, re.split(r"[\W_]", name.rpartition("/")[2])), "")].append(name)
     return {} if "" in splits else dict(splits)

@@ -61,6 +61,7 @@ def source_of(path: Path, table: Table, choices: Choices, labels: list[str] | No
         return Source(str(path), [])
 
     finder = Finder(path, choices.place)
+    table = _with_class_folders(table, finder)
     image, files = _image_column(table, finder, choices)
     # A total or a footnote is neither found nor named as the images are.
     marks = [mark for mark in (has_image_suffix, re.compile(r"\d").search) if all(map(mark, files))][:1]
@@ -84,8 +85,9 @@ def source_of(path: Path, table: Table, choices: Choices, labels: list[str] | No
         name = row.cells[image]
         sample = Sample(name, label, FileSlice(files.get(name) or str((finder.given or finder.home) / name)))
         if samples.setdefault(name, sample).label != label:
-            raise VosoError(f"{path}, line {row.line}: {name} is listed twice, with different labels")
-    if None in found.values and set(found.values) != {None}:
+            samples[name] = sample._replace(label=None)
+            doubt = doubt or f"line {row.line} lists {name} again, with another label"
+    if not doubt and None in found.values and set(found.values) != {None}:
         doubt = f"line {rows[found.values.index(None)].line} has no label"
     details = {"splits": tuple(splits), "split": split, "skipped": tuple(skipped), "label_doubt": doubt}
     naming = {"label_names": found.names, "names_are_guessed": bool(found.names)}
@@ -148,6 +150,16 @@ def _find_header(rows: list[Row]) -> tuple[list[str], int]:
         full = [n for n, width in enumerate(widths) if width >= min(2, max(widths))]
         first_file = next((n for n in full if re.search(r"\d", "".join(rows[n].cells))), full[0] if full else 0)
     return (rows[first_file - 1].cells if first_file and widths[first_file - 1] > 1 else []), first_file
+
+
+def _with_class_folders(table: Table, finder: Finder) -> Table:
+    """Where each class's folder has a 0.jpg of its own, a row's label is part of its path."""
+    for image, label in zip(table.headed(IMAGE_COLUMNS)[:1], table.headed(LABEL_COLUMNS)[:1], strict=False):
+        paths = [f"{row.cells[label]}/{row.cells[image]}" for row in table.rows]
+        if len(set(paths)) > len(set(table.column(image))) and finder.locate(set(paths)):
+            for row, path in zip(table.rows, paths, strict=True):
+                row.cells[image] = path
+    return table
 
 
 def _image_column(table: Table, finder: Finder, choices: Choices) -> tuple[int, dict[str, str]]:

@@ -12,7 +12,7 @@ from clip_voso.data.arrays import open_npy, open_svhn
 from clip_voso.data.choices import SETTINGS, Choices, are_splits, files_by_split
 from clip_voso.data.folders import is_image, open_folder, sub_folders
 from clip_voso.data.lists import LIST_SUFFIXES, open_list
-from clip_voso.data.remote import base_name, is_url, matching, shown
+from clip_voso.data.remote import base_name, can_list, is_url, matching, shown
 from clip_voso.data.samples import FileSlice, Sample, Source, count_of
 from clip_voso.data.shard_sets import is_shard_folder, open_shard_folder, open_shards
 from clip_voso.data.tars import is_tar
@@ -58,6 +58,8 @@ def _open(spec: str, choices: Choices) -> Source:
             raise VosoError(f"{spec} matches no files")
         if len(urls) > 1 or is_tar(urls[0]) or _is_parquet(urls[0]):
             return _open_archives(spec, urls, choices)
+        if can_list(spec) and (tables := matching(f"{spec.rstrip('/')}/*.parquet")):
+            return _open_parquet_splits(spec, tables, choices)
         return open_shard_folder(spec, choices)
     name, _, split = spec.partition(":")
     if name in NAMED_SETS and not Path(spec).exists():
@@ -89,13 +91,16 @@ def _open_folder(folder: Path, choices: Choices) -> Source:
     if not listing and are_splits(splits) and (split := choices.split_among(str(folder), splits, may_mix=True)):
         return replace(_open_folder(folder / split, replace(choices, split="")), splits=tuple(splits), split=split)
     source = open_folder(folder, choices)
-    tables = [key for key in source.skipped if _is_parquet(key)]
+    tables = [key for key in source.skipped if _is_parquet(key) and key.rpartition("/")[0] in ("", "data")]
     if tables and not source.parts:
-        by_split = files_by_split(tables)
-        split = choices.split_among(str(folder), by_split)
-        source = _open_archives(str(folder), [str(folder / key) for key in by_split.get(split, tables)], choices)
-        return replace(source, splits=tuple(by_split), split=split)
+        return _open_parquet_splits(str(folder), [str(folder / key) for key in tables], choices)
     return _labelled_by(listing, source, choices) if listing and not choices.depth else source
+
+
+def _open_parquet_splits(folder: str, files: list[str], choices: Choices) -> Source:
+    by_split = files_by_split(files)
+    split = choices.split_among(folder, by_split)
+    return replace(_open_archives(folder, by_split.get(split, files), choices), splits=tuple(by_split), split=split)
 
 
 def _labelled_by(listing: Path, folder: Source, choices: Choices) -> Source:

@@ -28,7 +28,7 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, header: list[str], rows: Sequence[Row]) -> "Table":
-        width = max(len(header), *(len(row.cells) for row in rows), 0)
+        width = max(len(header), *(len(row.cells) for row in rows), 1)
         padded = [row if len(row.cells) == width else Row(row.line, _padded(row.cells, width)) for row in rows]
         return cls(_padded(header, width), padded)
 
@@ -77,7 +77,7 @@ def separator_of(text: str) -> str:
     from clevercsv import Detector
 
     lines = [line[:500] for line in text[:50_000].splitlines()[:100] if not line.startswith("#")]
-    sample = "\n".join(lines)
+    sample = "\n".join(lines).replace("\0", "")
     present = [mark for mark in SEPARATORS if mark in sample] or [","]
     dialect = Detector().detect(sample, delimiters=present) if len(present) > 1 else None
     return (dialect and dialect.delimiter) or present[0]
