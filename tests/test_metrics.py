@@ -132,3 +132,34 @@ def test_a_calibration_holds_while_an_engine_moves_scores_little(shift, noise, h
     scores, probes = torch.tensor([7.0, 13.0]), torch.arange(8.0) + 5  # A spread of 3
     calibration = Calibration(threshold=None, scores=scores, probe_scores=probes)
     assert calibration.holds_for(probes + 3 * (shift + noise * torch.tensor([1, -1] * 4))) == holds
+
+
+def test_a_threshold_from_unknown_images_catches_its_rate_and_states_its_cost():
+    known = np.linspace(0.5, 1.5, 100)
+    thresholds = [Threshold.catching(scores, 0.9, known) for scores in np.random.default_rng(0).random((3000, 29))]
+    assert np.mean([threshold.value for threshold in thresholds]) == pytest.approx(0.9, abs=0.004)
+    threshold = Threshold.catching(np.arange(19.0), 0.9, np.arange(17.0, 27))
+    assert (threshold.value, threshold.accept, threshold.reject) == (np.nextafter(17, 18), 0.9, 0.9)
+    assert threshold.interval() == pytest.approx((0.555, 0.9975), abs=1e-3)  # Clopper and Pearson's, for 9 of 10
+    assert "to reject 90% of unknown images; it accepts 90.0% of known ones, from 10" in str(threshold)
+    assert (
+        threshold.cost(np.r_[np.zeros(9), threshold.value])
+        == "it lets in 10.0% of 10 unknown images (95% interval: 0.3% to 44.5%)"
+    )
+
+
+def test_only_a_batch_far_beyond_the_promise_raises_the_alarm():
+    threshold = Threshold.fit(np.arange(199.0), 0.95)
+    alarms = {
+        (1, 1): 0,
+        (4, 4): 0,
+        (5, 5): 1,
+        (5, 30): 0,
+        (7, 30): 1,
+        (15, 100): 0,
+        (16, 100): 1,
+        (150, 1000): 0,
+        (151, 1000): 1,
+    }
+    assert {counts: threshold.is_far_exceeded(*counts) for counts in alarms} == alarms
+    assert [Threshold.fit(np.arange(199.0), 0.5).is_far_exceeded(count, 1000) for count in (740, 760)] == [False, True]

@@ -238,3 +238,23 @@ def test_help_does_not_import_torch():
                 dispatch([*name.split(), "--help"])
         sys.exit("torch" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_calibrate_by_the_unknowns_to_catch(run, data, tmp_path, capsys):
+    command = "calibrate", data / "test", "--detector", run, "--score", "mcm", "--out", tmp_path / "d", "--overwrite"
+    cli(*command, "--unknown", data / "ood", "--reject", 0.8)
+    said, detector = capsys.readouterr().err, Detector.load(tmp_path / "d", precision="auto")
+    assert sum(p.is_id for p in detector.predict((data / "ood").rglob("*.png"))) == 3
+    kept = np.mean([p.is_id for p in detector.predict((data / "test").rglob("*.png"))])
+    assert f"accepts {kept:.1%} of known" in said and "lets in 15.0% of 20 unknown" in said
+    cli(*command, "--unknown", data / "ood", "--accept", 0.9)
+    assert "of 20 unknown images (95% interval" in capsys.readouterr().err
+    assert "needs `unknown`" in refused(*command, "--reject", 0.8)
+    assert "at least 99 unknown images" in refused(*command, "--unknown", data / "ood", "--reject", 0.99)
+    assert "only the detector's own classes" in refused(*command, "--unknown", data / "train")
+
+
+def test_score_warns_of_a_batch_that_is_mostly_rejected(run, data, tmp_path, capsys):
+    for name, warns in {"train": False, "ood": True}.items():
+        cli("score", data / name, "--detector", run, "--out", tmp_path / name)
+        assert ("something has changed" in capsys.readouterr().err) == warns

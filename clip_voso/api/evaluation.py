@@ -13,7 +13,7 @@ from clip_voso.data.given import SourceLike, as_source
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.scores.lookup import ScoreLike, find_score
 from clip_voso.evaluation.comparison import MEAN, Comparison, compare
-from clip_voso.evaluation.passes import Entrant, run_set
+from clip_voso.evaluation.passes import Entrant, run_set, with_adapted
 
 USUAL_SCORES = "msp", "mcm", "max-logit", "energy"
 
@@ -24,6 +24,7 @@ def evaluate(
     ood: SourceLike | Mapping[str, SourceLike],
     scores: ScoreLike | Sequence[ScoreLike] = (),
     *,
+    adapt: bool = False,
     resamples: int = 1000,
     cache: str | Path | None = None,
 ) -> Comparison:
@@ -51,10 +52,35 @@ def evaluate(
             entrants[0].detector.with_score(score)  # It says why not.
         if unable:
             warn(f"{', '.join(entrant.name for entrant in unable)} cannot give the score {find_score(score).name}")
+    if adapt:
+        entrants = _adapting(entrants)
     store = Path(cache) if cache else None
     id_results = run_set(entrants, id_source, True, store)
     ood_results = {name: run_set(entrants, source, False, store) for name, source in ood_sources.items()}
+    for row, entrant in enumerate(entrants):
+        if entrant.adapts:
+            entrants[row], id_results[row], changed = with_adapted(
+                entrant, id_results[row], [r[row] for r in ood_results.values()]
+            )
+            for results, result in zip(ood_results.values(), changed, strict=True):
+                results[row] = result
     return compare(entrants, id_results, ood_results, resamples)
+
+
+def _adapting(entrants: list[Entrant]) -> list[Entrant]:
+    """Held-out evidence belongs to a detector's own score, so no other can be adapted."""
+    changed = []
+    for entrant in entrants:
+        own = entrant.variants.get(entrant.detector.score.name)
+        able = bool(own and own.calibration and own.calibration.held_out)
+        changed.append(entrant._replace(detector=own, adapts=True) if own and able else entrant)
+    unable = ", ".join(entrant.name for entrant in changed if not entrant.adapts)
+    message = f"{unable} cannot adapt: that takes a detector's own score, and a threshold from `train` or `calibrate`"
+    if not any(entrant.adapts for entrant in changed):
+        raise VosoError(message)
+    if unable:
+        warn(message)
+    return changed
 
 
 def _can_give(detector: Detector, score: ScoreLike) -> bool:

@@ -21,6 +21,7 @@ def run(
     ] = (),
     score: Annotated[Several, arg(metavar="NAME ...", help=options.SCORE, help_behavior_hint="")] = (),
     zero_shot: options.Flag = False,
+    adapt: options.Adapt = False,
     resamples: int = 1000,
     overwrite: options.Overwrite = False,
     cache: options.CacheFlag = None,
@@ -52,7 +53,7 @@ def run(
     detectors = {name: trained.open(path, runtime, None, *flat(score)) for name, path in paths.items()}
     if zero_shot:
         detectors = {"zero-shot": next(iter(detectors.values())).without_training(model.templates), **detectors}
-    comparison = evaluate(detectors, id_source, ood_sources, flat(score), resamples=resamples, cache=cache)
+    comparison = evaluate(detectors, id_source, ood_sources, flat(score), adapt=adapt, resamples=resamples, cache=cache)
     if runtime.is_main:
         write_evaluation(comparison, out)
     say(f"\nwrote {out / 'report.html'}")

@@ -30,7 +30,7 @@ def run(
     from clip_voso.data.sources import open_source
     from clip_voso.detect.detector import Detector
 
-    held_out = open_source(val) if val else None
+    held_out = open_source(val, "val") if val else None
     claim(out, overwrite, source.partition("::")[0], detector, classes, held_out, backbone)
     if detector:
         learner = Detector.load(detector, backbone=backbone, device=speed.single())

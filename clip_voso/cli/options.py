@@ -38,6 +38,7 @@ BackboneFlag = Annotated[
 CacheFlag = Annotated[Path | None, text("DIR", "keep image features here, and reuse them")]
 Flag = FlagCreatePairsOff[bool]
 Overwrite = Annotated[Flag, arg(help="replace finished output", help_behavior_hint="")]
+Adapt = Annotated[Flag, arg(help="judge the images together, which finds groups of unknowns", help_behavior_hint="")]
 Several = UseAppendAction[tuple[tuple[str, ...], ...]]  # `--flag a b` or `--flag a --flag b`
 
 

@@ -8,9 +8,29 @@ from torch import Tensor
 from clip_voso.detect.parts import Part, fitted
 from clip_voso.detect.threshold import Threshold
 
+MOST_HELD_OUT_FEATURES = 2000
 PROBES = 8
 # In standard deviations of the ID scores. Were those normal, 95% acceptance would move by under two points.
 TOLERATED_SHIFT = 0.15
+
+
+class HeldOut(Part, kind="held-out"):
+    """Known images with the scores that they got while nothing was fitted to them, or to the rest of their fold."""
+
+    on_host = True
+
+    features: tuple[Tensor, ...]  # What the head reads
+    scores: Tensor
+    digests: Tensor
+    folds: Tensor
+
+    def sample(self) -> "HeldOut":
+        """At most as many as a file should carry. The same images are drawn whatever their order."""
+        if len(self.scores) <= MOST_HELD_OUT_FEATURES:
+            return self
+        rows = self.digests.argsort()[:MOST_HELD_OUT_FEATURES]
+        features = tuple(column[rows] for column in self.features)
+        return HeldOut(features=features, scores=self.scores[rows], digests=self.digests[rows], folds=self.folds[rows])
 
 
 class Calibration(Part, kind="calibration"):
@@ -19,6 +39,7 @@ class Calibration(Part, kind="calibration"):
     threshold: Threshold
     scores: Tensor = fitted(torch.float64)  # Of the held-out images
     digests: Tensor = fitted(torch.int64)  # Of those that did nothing else
+    held_out: HeldOut | None = None  # For judging a batch together
     valid_for: str = ""  # The fingerprint of the encoders, head and score
     precision: str | None = None  # Version 1 files do not say.
     probe_scores: Tensor = fitted(torch.float64)  # What that precision gave for `probe_pixels`

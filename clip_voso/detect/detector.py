@@ -23,9 +23,9 @@ from clip_voso.data.classes import ClassList, load_classes
 from clip_voso.data.corrections import open_labelled
 from clip_voso.data.given import Images, SourceLike, as_source, several, to_image
 from clip_voso.data.images import Preprocess
-from clip_voso.data.samples import Source
+from clip_voso.data.samples import Source, digest
 from clip_voso.data.stream import Item, batched
-from clip_voso.detect.calibration import Calibration, probe_pixels
+from clip_voso.detect.calibration import Calibration, HeldOut, probe_pixels
 from clip_voso.detect.class_text import ClassText
 from clip_voso.detect.file import Contents, read_detector, write_detector
 from clip_voso.detect.heads.blend import TextHead
@@ -38,6 +38,8 @@ from clip_voso.detect.prediction import NO_VERDICT, Outputs, Prediction
 from clip_voso.detect.provenance import Provenance
 from clip_voso.detect.scores.lookup import FunctionScore, ScoreLike, find_score
 from clip_voso.detect.scores.score import Evidence, Score
+from clip_voso.detect.session import KnownImages, Session
+from clip_voso.detect.tally import Tally
 from clip_voso.detect.threshold import Threshold, images_needed
 from clip_voso.features.classifier import ClassifierEncoder
 from clip_voso.features.encoder import Encoder, Features, FeatureSpec, extract
@@ -234,23 +236,64 @@ class Detector:
 
     # Judging
 
-    def predict(self, images: Images) -> list[Prediction]:
-        """A prediction for each path, file's bytes, open file, PIL image or uint8 [height, width, 3] array."""
+    def predict(self, images: Images, *, adapt: bool = False) -> list[Prediction]:
+        """A prediction for each path, file's bytes, open file, PIL image or uint8 [height, width, 3] array.
+
+        With `adapt` they are judged together, and each one's score depends on the others.
+        """
         frozen, preprocess = copy.copy(self), self.encoder.preprocess  # Another thread may call `partial_fit`.
-        batches = batched(several(images), self.runtime.batch_size(preprocess.size))
-
-        def load(batch: list[Any]) -> Tensor:
-            return torch.stack([preprocess.pixels(to_image(image)) for image in batch])
-
-        return [found for pixels in map(load, batches) for found in frozen.predictions(frozen.judge_pixels(pixels))]
+        tally = frozen.tally(adapt)
+        for batch in batched(several(images), self.runtime.batch_size(preprocess.size)):
+            pixels = torch.stack([preprocess.pixels(to_image(image)) for image in batch])
+            with torch.no_grad():
+                features = extract(self.encoders, self.runtime.upload(pixels), frozen.needs)
+            tally.add(
+                frozen.judge(features), features, [digest(row.numpy().tobytes()) if adapt else 0 for row in pixels]
+            )
+        return frozen.predictions(frozen.judge_together(*tally.joined()) if adapt and tally else tally.outputs())
 
     def judge_source(
-        self, source: Source, title: str = "scoring", cache: Path | None = None
+        self, source: Source, title: str = "scoring", cache: Path | None = None, adapt: bool = False
     ) -> Iterator[tuple[Item, Prediction | None]]:
-        """This process's share of a source, in order. An unreadable image gets None."""
+        """This process's share of a source, in order. An unreadable image gets None.
+
+        With `adapt`, nothing comes until all is read, and the items' pixels are left empty.
+        """
+        tally, waiting = self.tally(adapt), []
         for items, encoded, features in feature_batches(self.encoders, source, self.needs, title, cache):
-            predictions = iter(self.predictions(self.judge(features)) if encoded else ())
-            yield from ((item, None if item.pixels is None else next(predictions)) for item in items)
+            if not adapt:
+                yield from _paired(items, self.predictions(self.judge(features)) if encoded else [])
+                continue
+            waiting += [item._replace(pixels=None if item.pixels is None else torch.empty(0)) for item in items]
+            if encoded:
+                tally.add(self.judge(features), features, [item.digest for item in encoded])
+        if adapt:
+            shares = self.runtime.gather(tally)
+            found = self.predictions(self.judge_together(*Tally.merged(shares).joined()))
+            yield from _paired(waiting, found[sum(map(len, shares[: self.runtime.rank])) :])
+
+    def judge_together(
+        self, embeddings: Sequence[Tensor], outputs: Outputs, digests: np.ndarray | None = None
+    ) -> Outputs:
+        """`outputs` with each score moved by what the other images show. `embeddings` are what the head reads."""
+        held_out, memory = self._held_out(), self.knowledge.memory
+        with torch.no_grad():
+            labels = self.head(*map(self.runtime.upload, held_out.features)).argmax(dim=-1).cpu()
+        known = KnownImages.of(held_out, labels, memory.examples if memory else None)
+        embeddings = [rows.cpu() for rows in embeddings]
+        if digests is None:
+            digests = np.array([digest(row.half().numpy().tobytes()) for row in embeddings[0]])
+        assert self.threshold
+        return outputs._replace(scores=Session(known, self.threshold.value).scores(embeddings, outputs.scores, digests))
+
+    def tally(self, adapt: bool) -> Tally:
+        """For collecting batches. To adapt it keeps their features too, and fails now if it could not."""
+        return Tally(self.head.inputs(self.encoders) if adapt and self._held_out() else [])
+
+    def _held_out(self) -> HeldOut:
+        if not self.calibration or not self.calibration.held_out:
+            raise VosoError("judging images together needs held-out known ones; `clip-voso calibrate` stores some")
+        return self.calibration.held_out
 
     @torch.no_grad()
     def judge_pixels(self, pixels: Tensor) -> Outputs:
@@ -383,41 +426,71 @@ class Detector:
 
     # Its threshold
 
-    def calibrate(self, source: SourceLike, accept: float = 0.95, cache: Path | None = None) -> Self:
-        """With a threshold that accepts the share `accept` of ID images, set on held-out ones."""
-        needed, given = images_needed(accept), as_source(source)
-        scores, digests = self.held_out_scores(given, cache)
-        if len(scores) < needed:
-            raise VosoError(
-                f"{given.name}: {100 * accept:g}% acceptance needs at least {needed} held-out images "
-                f"of the detector's classes, and there are {len(scores)}"
-            )
-        return self.calibrated_on(scores, accept, digests)
+    def calibrate(
+        self,
+        source: SourceLike,
+        accept: float | None = None,
+        cache: Path | None = None,
+        *,
+        unknown: SourceLike | None = None,
+        reject: float | None = None,
+    ) -> Self:
+        """With a threshold that accepts the share `accept` (0.95) of ID images, set on held-out ones.
 
-    def held_out_scores(self, source: Source, cache: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The scores and digests, over all processes, of the images that may set its threshold."""
-        keep = HeldOutFilter(self.classes, source, self.trained_on)
-        by_digest: dict[int, float] = {}
+        Or with one that catches the share `reject` of `unknown` images. Given those, it says what it costs either way.
+        """
+        if reject is not None and (accept is not None or unknown is None):
+            raise VosoError("`reject` (--reject) needs `unknown` images, and takes the place of `accept`")
+        accept = 0.95 if accept is None else accept
+        needed = (images_needed(accept), 1) if reject is None else (1, images_needed(reject, "reject"))
+        sources = as_source(source, split="val"), None if unknown is None else as_source(unknown, argument="unknown")
+        found = [
+            self.held_out_images(given, cache, bool(side), needed[side]) for side, given in enumerate(sources) if given
+        ]
+        known, strangers = found[0].scores.numpy(), found[-1].scores.numpy()
+        threshold = None if reject is None else Threshold.catching(strangers, reject, known)
+        calibrated = self.calibrated_on(found[0], threshold or accept)
+        assert calibrated.threshold
+        say(calibrated.threshold.cost(strangers) if sources[1] else calibrated.cost_estimate())
+        return calibrated
+
+    def held_out_images(
+        self, source: Source, cache: Path | None = None, unknown: bool = False, fewest: int = 0
+    ) -> HeldOut:
+        """The images, over all processes, that may set its threshold."""
+        keep, tally = (
+            HeldOutFilter(self.classes, source, self.trained_on, unknown),
+            Tally(self.head.inputs(self.encoders)),
+        )
         for _, items, features in feature_batches(self.encoders, source, self.needs, "calibrating", cache, keep):
-            if items:  # A copy of an image is no second opinion.
-                by_digest |= dict(zip((item.digest for item in items), self.judge(features).scores, strict=True))
+            if items:
+                tally.add(self.judge(features), features, [item.digest for item in items])
         keep.report(self.runtime)
-        pairs = sorted({key: value for share in self.runtime.gather(by_digest) for key, value in share.items()}.items())
-        return np.array([score for _, score in pairs]), np.array([digest for digest, _ in pairs], dtype=np.int64)
+        held_out = Tally.merged(self.runtime.gather(tally)).as_held_out()
+        if len(held_out.scores) < fewest:
+            kind = "unknown images" if unknown else "held-out images of the detector's classes"
+            raise VosoError(
+                f"{source.name}: this rate needs at least {fewest} {kind}, and there are {len(held_out.scores)}"
+            )
+        return held_out
 
-    def calibrated_on(self, scores: np.ndarray, accept: float, digests: np.ndarray | None = None) -> Self:
-        """With a threshold from scores that ID images got while they were held out. There must be enough."""
-        threshold = Threshold.fit(scores, accept)
-        assert threshold
-        say(str(threshold))
+    def calibrated_on(self, held_out: HeldOut, threshold: Threshold | float) -> Self:
+        """With a threshold, or with that for an acceptance rate, for which there must be enough images."""
+        found = threshold if isinstance(threshold, Threshold) else Threshold.fit(held_out.scores.numpy(), threshold)
+        assert found
+        say(str(found))
         calibration = Calibration(
-            threshold=threshold,
-            scores=torch.tensor(scores, dtype=torch.float64),
-            digests=torch.tensor(() if digests is None else digests, dtype=torch.int64),
+            threshold=found,
+            scores=held_out.scores,
+            digests=held_out.digests,
+            held_out=held_out.sample(),
             precision=self.runtime.precision,
             probe_scores=self._probe_scores(),
         )
         return self._under(calibration)
+
+    def cost_estimate(self) -> str:
+        return "to see how many unknown images it lets in, give some as --unknown"
 
     def without_threshold(self) -> Self:
         return replace(self, calibration=None)
@@ -460,3 +533,8 @@ class Detector:
 
     def _probe_scores(self) -> Tensor:
         return torch.from_numpy(self.judge_pixels(probe_pixels(self.encoder.preprocess.size)).scores)
+
+
+def _paired(items: list[Item], predictions: list[Prediction]) -> Iterator[tuple[Item, Prediction | None]]:
+    remaining = iter(predictions)
+    return ((item, None if item.pixels is None else next(remaining)) for item in items)

@@ -19,14 +19,16 @@ from clip_voso.detect.detector import Detector
 COLUMNS = "key", "class_index", "class_name", "score", "is_id"
 
 
-def write_scores(detector: Detector, source: Source, out: Path, cache: Path | None = None) -> Counter[str]:
+def write_scores(
+    detector: Detector, source: Source, out: Path, cache: Path | None = None, adapt: bool = False
+) -> Counter[str]:
     """Write a row per image, in the source's order whatever the number of processes, and count the verdicts."""
     runtime = detector.runtime
     scratch = out.with_name(f".{runtime.gather(uuid.uuid4().hex[:12])[0]}.{out.name}")
     counts: Counter[str] = Counter()
     try:
         with atomic(scratch / str(runtime.rank), shown_as=out) as path, path.open("w") as spool:
-            for part, row in _rows(detector, source, cache):
+            for part, row in _rows(detector, source, cache, adapt):
                 spool.write(json.dumps([part, row]) + "\n")
                 counts["unreadable" if row[3] == "" else row[4] or "undecided"] += 1
         counts = sum(runtime.gather(counts), Counter())
@@ -38,8 +40,8 @@ def write_scores(detector: Detector, source: Source, out: Path, cache: Path | No
     return counts
 
 
-def _rows(detector: Detector, source: Source, cache: Path | None) -> Iterator[tuple[int, list[Any]]]:
-    for item, found in detector.judge_source(source, cache=cache):
+def _rows(detector: Detector, source: Source, cache: Path | None, adapt: bool) -> Iterator[tuple[int, list[Any]]]:
+    for item, found in detector.judge_source(source, cache=cache, adapt=adapt):
         if found is None:
             yield item.part, [item.key, "", "", "", ""]
         else:

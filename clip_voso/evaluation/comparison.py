@@ -126,7 +126,7 @@ def compare(
 def _seed_groups(entrants: Sequence[Entrant]) -> list[list[int]]:
     """Entrants are averaged when their seeds, and nothing else, differ."""
     alike = defaultdict(list)
-    for number, (_, detector, variants) in enumerate(entrants):
+    for number, (_, detector, variants, _) in enumerate(entrants):
         made, text = detector.provenance, detector.knowledge.class_text
         learned_later = sorted(detector.trained_on - set(made.trained_on.tolist()))
         models = [encoder.fingerprint for encoder in detector.encoders if encoder.identity.kind != "resnet"]
@@ -167,7 +167,10 @@ def _classification(results: list[SetResult], resamples: int) -> dict[str, Estim
 def _detection(
     score: str, ids: list[SetResult], oods: list[SetResult], resamples: int, stream: int
 ) -> dict[str, Estimate]:
-    rankings = [Ranking(known.scores[score], unknown.scores[score]) for known, unknown in zip(ids, oods, strict=True)]
+    rankings = [
+        Ranking(unknown.id_scores.get(score, known.scores[score]), unknown.scores[score])
+        for known, unknown in zip(ids, oods, strict=True)
+    ]
     whole = [ranking.metrics() for ranking in rankings]
     weights = zip(
         resample_weights(len(ids[0].scores[score]), resamples, 0),

@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from clip_voso.data.samples import Source
 from clip_voso.data.stream import Item
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.prediction import Outputs
+from clip_voso.detect.tally import Tally
 from clip_voso.features.encoder import Features, FeatureSpec
 from clip_voso.features.stream import feature_batches
 
+ADAPTED = "+adapt"
 MISTAKES_KEPT = 8
 THUMBNAIL_SIDE = 112
 
@@ -26,6 +28,7 @@ class Entrant(NamedTuple):
     name: str
     detector: Detector
     variants: dict[str, Detector]  # The same detector under each score
+    adapts: bool = False  # Whether its own score is also measured with each OOD set and the ID set judged together
 
     @property
     def lead_score(self) -> str:
@@ -48,6 +51,9 @@ class SetResult:
     scores: dict[str, np.ndarray]
     mistakes: dict[str, list[Mistake]]
     unreadable: list[str]
+    tally: Tally | None = None  # The features, while they are needed for adapting
+    # For an OOD set, the ID images' scores where those depend on which set they were judged with.
+    id_scores: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def run_set(entrants: Sequence[Entrant], source: Source, is_id: bool, cache: Path | None = None) -> list[SetResult]:
@@ -68,6 +74,23 @@ def run_set(entrants: Sequence[Entrant], source: Source, is_id: bool, cache: Pat
     return [collector.combined() for collector in collectors]
 
 
+def with_adapted(
+    entrant: Entrant, known: SetResult, unknown: Sequence[SetResult]
+) -> tuple[Entrant, SetResult, list[SetResult]]:
+    """With one more score: its own, when each OOD set in turn is judged together with the ID set."""
+    detector, changed = entrant.detector, []
+    name = detector.score.name + ADAPTED
+    for result in unknown:
+        assert known.tally and result.tally
+        embeddings, outputs, digests = Tally.merged([known.tally, result.tally]).joined()
+        by_digest = dict(zip(digests, detector.judge_together(embeddings, outputs, digests).scores, strict=True))
+        ours, theirs = (np.array([by_digest[key] for key in side.columns["digest"]]) for side in (known, result))
+        changed.append(replace(result, scores=result.scores | {name: theirs}, id_scores={name: ours}, tally=None))
+    mean = np.mean([result.id_scores[name] for result in changed], axis=0)
+    known = replace(known, scores=known.scores | {name: mean}, tally=None)
+    return entrant._replace(variants=entrant.variants | {name: detector}), known, changed
+
+
 class _Collector:
     def __init__(self, entrant: Entrant, source: Source, is_id: bool) -> None:
         self.entrant, self.source, self.is_id = entrant, source, is_id
@@ -75,6 +98,7 @@ class _Collector:
         self.batches: list[SetResult] = []
         self.mistakes: dict[str, list[Mistake]] = defaultdict(list)
         self.unreadable: list[str] = []
+        self.tally = entrant.detector.tally(entrant.adapts)
 
     def specs_among(self, fingerprints: list[str]) -> dict[FeatureSpec, FeatureSpec]:
         """What it needs, and what that is called where the encoders are those with these `fingerprints`."""
@@ -85,6 +109,8 @@ class _Collector:
     def add(self, items: list[Item], features: Features) -> None:
         judged = {name: variant.judge(features) for name, variant in self.entrant.variants.items()}
         outputs = judged[self.entrant.lead_score]
+        if self.entrant.adapts:
+            self.tally.add(outputs, features, [item.digest for item in items])
         labels = [self.match(item.label) if self.is_id and item.label is not None else -1 for item in items]
         columns = {
             "part": np.array([item.part for item in items]),
@@ -112,7 +138,7 @@ class _Collector:
                 yield ("misclassified", confidence, item, f"{names[label]} taken for {names[guess]} ({confidence:.0%})")
 
     def combined(self) -> SetResult:
-        own = self.batches, dict(self.mistakes), self.unreadable
+        own = self.batches, dict(self.mistakes), self.unreadable, self.tally
         shares = self.entrant.detector.runtime.gather(own)
         batches = [batch for share in shares for batch in share[0]]
         if not batches:
@@ -124,6 +150,7 @@ class _Collector:
             scores={name: np.concatenate([b.scores[name] for b in batches])[order] for name in batches[0].scores},
             mistakes={kind: _worst([m for share in shares for m in share[1].get(kind, [])]) for kind in kinds},
             unreadable=sorted(key for share in shares for key in share[2]),
+            tally=Tally.merged([share[3] for share in shares]),
         )
 
 

@@ -76,9 +76,9 @@ def finish(
     run: Run, detector: Detector, held_out: Source, accept: float, file: str = DETECTOR_FILE, cache: Path | None = None
 ) -> Detector:
     """Set the threshold, and save the detector."""
-    scores, digests = detector.held_out_scores(held_out, cache)
-    if len(scores) >= images_needed(accept):
-        detector = detector.calibrated_on(scores, accept, digests)
+    images = detector.held_out_images(held_out, cache)
+    if len(scores := images.scores) >= images_needed(accept):
+        detector = detector.calibrated_on(images, accept)
     else:
         warn(
             f"no threshold: {100 * accept:g}% acceptance needs at least {images_needed(accept)} held-out images, and "
