@@ -6,6 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -86,15 +87,16 @@ class _Entry(NamedTuple):
 def inspect_source(spec: str | Path, classes: ClassList | None = None, thorough: bool = False) -> Inspection:
     """Describe a source as `train` would read it.
 
-    Unless `thorough`, some thousands of images are decoded, and a stream is read no further than that.
+    Unless `thorough`, some thousands of images are decoded, and shards or tables are read no further than that.
     """
     source, parts = open_source(spec, "train"), 0
     entries: list[_Entry] = []
     limit = sys.maxsize if thorough else CHECKED_BY_DEFAULT
+    is_listed = source.kind.startswith(("folder", "list", "images"))  # Opening it has already named every image.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         with progress("listing images", count_of(source.parts)) as advance:
             for part in source.parts:
-                if len(entries) >= limit and (source.remote or entries[-1].digest is not None):
+                if len(entries) >= limit and not is_listed:
                     break
                 samples, parts = part.samples(), parts + 1
                 while run := list(islice(samples, 256)):  # Bytes that stream by are checked now or never.
@@ -143,11 +145,12 @@ def _measured(sample: Sample) -> _Entry:
 
 
 def _checked(sample: Sample) -> _Entry:
+    kept = sample._replace(content=b"") if isinstance(sample.content, bytes) else sample
     try:
         decode(data := sample.read(), draft=True)
     except UnreadableImage as error:
-        return _Entry(sample._replace(content=b""), 0, error=str(error))
-    return _Entry(sample._replace(content=b""), len(data), digest(data))
+        return _Entry(kept, 0, error=str(error))
+    return _Entry(kept, len(data), digest(data))
 
 
 def _classes(
@@ -173,7 +176,7 @@ def _classes(
 
 
 def _duplicates(entries: list[_Entry], class_of: dict[Label, int]) -> list[list[str]]:
-    """Only files that share their size with a file of another class are read."""
+    """Only files that share their size and their middle bytes with a file of another class are read whole."""
 
     def across_classes(entries: Iterable[_Entry], likeness: Callable[[_Entry], object]) -> list[list[_Entry]]:
         groups = defaultdict(list)
@@ -187,7 +190,17 @@ def _duplicates(entries: list[_Entry], class_of: dict[Label, int]) -> list[list[
         except UnreadableImage:
             return entry.sample.key
 
-    suspects = [entry for group in across_classes(entries, lambda entry: entry.size) for entry in group]
+    def middle(entry: _Entry) -> object:
+        if isinstance(place := entry.sample.content, bytes):
+            return entry.size
+        with suppress(UnreadableImage):
+            piece = FileSlice(place.path, place.offset + entry.size // 2, min(64, entry.size // 2))
+            return entry.sample._replace(content=piece).read()
+        return entry.sample.key
+
+    suspects = entries
+    for likeness in (lambda entry: entry.size), middle:
+        suspects = [entry for group in across_classes(suspects, likeness) for entry in group]
     return sorted(sorted(entry.sample.key for entry in group) for group in across_classes(suspects, content))
 
 
