@@ -129,3 +129,38 @@ def test_the_networks_voso_loss(options):
     )
     found = network_losses.voso(network_losses.NetworkStep(recipe, logits, *inputs))
     assert found.item() == pytest.approx(plain_voso(views, labels, labels[partners], damage, 3), rel=1e-5)
+
+
+def network_step(logits, saliency=None, **settings):
+    images = torch.tensor(np.random.default_rng(1).normal(size=(8, 3, 4, 4))).float()
+    return network_losses.NetworkStep(
+        CifarRecipe(**settings), logits, images, torch.arange(8) % 3, np.random.default_rng(0), saliency
+    )
+
+
+def test_regmixups_ablations():
+    def logits(batch, auxiliary=False):
+        return 5 * batch.mean((-2, -1)) * (1 + auxiliary)
+
+    step, lam = network_step(logits, hard_labels=True), np.random.default_rng(0).beta(10, 10)
+    clean = logits(step.images).numpy()
+    mixed = lam * clean + (1 - lam) * np.roll(clean, 1, axis=0)
+    expected = -np.mean(log_softmax(clean, axis=1)[range(8), step.labels]) - log_softmax(2 * mixed, axis=1).mean()
+    assert network_losses.regmixup(step).item() == pytest.approx(expected, rel=1e-5)
+    assert network_losses.mixup(network_step(logits, hard_labels=True)).item() == pytest.approx(
+        -log_softmax(mixed, axis=1).mean(), rel=1e-5
+    )
+
+
+def test_a_distortion_is_as_strong_as_the_mask_would_be_large_and_views_without_weight_are_not_run(monkeypatch):
+    passes = []
+
+    def logits(batch, auxiliary=False):
+        return passes.append(batch) or batch.mean((-2, -1))
+
+    monkeypatch.setitem(network_losses.DISTORTIONS, "gaussian", lambda images, strength, rng: images + strength[0])
+    network_losses.voso(network_step(logits, outliers="gaussian", mixed_weight=0, masked_beta=(3e6, 1e6)))
+    clean, distorted = passes
+    np.testing.assert_allclose(distorted - clean, 0.25, atol=1e-3)
+    network_losses.voso(network_step(logits, masked_weight=0, mixed_weight=0))
+    assert len(passes) == 3

@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from clip_voso import VosoError
-from clip_voso.detect.calibration import Calibration
+from clip_voso.detect.calibration import Calibration, probe_pixels
 from clip_voso.detect.ranking import Ranking
 from clip_voso.detect.threshold import Threshold, images_needed
 from clip_voso.evaluation import comparison
@@ -163,3 +163,11 @@ def test_only_a_batch_far_beyond_the_promise_raises_the_alarm():
     }
     assert {counts: threshold.is_far_exceeded(*counts) for counts in alarms} == alarms
     assert [Threshold.fit(np.arange(199.0), 0.5).is_far_exceeded(count, 1000) for count in (740, 760)] == [False, True]
+
+
+def test_the_probe_pictures_never_change():
+    """Saved detectors hold their scores."""
+    pixels = probe_pixels((40, 48))
+    assert pixels.shape == (8, 3, 40, 48) and pixels.dtype == torch.uint8
+    assert pixels[:, 1, 7, 9].tolist() == pytest.approx([135, 73, 117, 118, 88, 101, 107, 175], abs=1)
+    assert (pixels.min(), pixels.max(), round(pixels.float().mean().item(), 1)) == (0, 255, 124.9)

@@ -1,6 +1,8 @@
 """Each score against its formula, written out in NumPy an image at a time. Every term counts in these fixtures."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -233,3 +235,31 @@ def test_one_pass_gives_what_several_scores_need():
     detector.encoder.register_forward_hook(lambda *_: passes.append(None))
     found = extract(detector.encoders, torch.from_numpy(PIXELS), detector.needs | find_score("odin").needs)
     assert len(passes) == 1 and {spec.kind for spec in found} == {"embedding", "patches", "images"}
+
+
+def runner_up(evidence):
+    return evidence.logits.topk(2).values[:, 1]
+
+
+def test_a_function_is_named_for_where_it_lives_and_runs_only_when_given():
+    by_name, given = find_score("test_scores:runner_up"), find_score(runner_up)
+    assert by_name.name == given.name == "test_scores:runner_up" and by_name.function is given.function is runner_up
+    assert find_score(partial(runner_up)).name == "functools:partial"
+    with pytest.raises(VosoError, match="pass --score test_scores:runner_up"):
+        scores_of(toy_detector(replace(given, function=None)))
+    wrong = {
+        "test_scores:none": "cannot load the score 'test_scores:none'",
+        "knnn": "unknown score 'knnn'; .*knn",
+        3: "`score` must be a name or a function, not int",
+    }
+    for score, message in wrong.items():
+        with pytest.raises(VosoError, match=message):
+            find_score(score)
+    assert find_score("voso", SimpleNamespace(own_score="energy")).kind == "energy"
+    assert find_score("energy").lacks(set()) is None
+
+
+def test_cosines_need_text():
+    detector = toy_detector(lambda evidence: evidence.cosines()[:, 0])
+    with pytest.raises(VosoError, match="`cosines` needs class text embeddings"):
+        scores_of(replace(detector, knowledge=replace(detector.knowledge, class_text=None)))
