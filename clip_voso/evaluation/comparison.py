@@ -50,6 +50,8 @@ class Row:
     # The first seed's results, for plots.
     id_result: SetResult
     ood_results: dict[str, SetResult]
+    class_names: tuple[str, ...]
+    threshold: float | None
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ def compare(
             }
             first_oods = {key: results[0] for key, results in oods.items()}
             leads = score == entrants[members[0]].lead_score
-            rows.append(Row(name, score, id_metrics, by_set, used, len(members), leads, ids[0], first_oods))
+            first = ids[0], first_oods, detectors[0].classes.names, thresholds[0] if "accepted" in id_metrics else None
+            rows.append(Row(name, score, id_metrics, by_set, used, len(members), leads, *first))
     return Comparison(rows, resamples)
 
 

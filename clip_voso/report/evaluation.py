@@ -12,6 +12,7 @@ from clip_voso.base.files import write_text
 from clip_voso.evaluation.comparison import Comparison, Estimate, Row
 from clip_voso.evaluation.passes import MISTAKES_KEPT, Mistake
 from clip_voso.report import plots, tables
+from clip_voso.report.outcome import outcomes
 
 OUTPUTS = "report.html", "table.csv", "table.tex", "metrics.json"
 MISTAKE_TITLES = {
@@ -22,12 +23,14 @@ MISTAKE_TITLES = {
 
 
 def write_evaluation(comparison: Comparison, out: Path) -> None:
-    legend = "FPR95 (lower is better) / AUROC (higher is better), in percent"
-    tables.print_table(legend, tables.summary(comparison), (f"(!) {note}" for note in tables.notes(comparison)))
-    tables.print_table("Other metrics, as means over the OOD sets", tables.details(comparison))
     texts = _html(comparison), tables.as_csv(comparison), tables.as_latex(comparison)
     for name, text in zip(OUTPUTS, (*texts, json.dumps(comparison.as_json(), indent=1)), strict=True):
         write_text(out / name, text)
+    for outcome in outcomes(comparison):
+        print(f"\n{outcome.heading}", *outcome.sentences, sep="\n  ")
+    legend = "FPR95 (lower is better) / AUROC (higher is better), in percent"
+    tables.print_table(legend, tables.summary(comparison), (f"(!) {note}" for note in tables.notes(comparison)))
+    tables.print_table("Other metrics, as means over the OOD sets", tables.details(comparison))
 
 
 def _html(comparison: Comparison) -> str:
@@ -35,6 +38,7 @@ def _html(comparison: Comparison) -> str:
     environment.filters.update(percent=tables.percent, interval=_interval, thumbnail=_thumbnail)
     return environment.get_template("report.html.jinja").render(
         comparison=comparison,
+        outcomes=outcomes(comparison),
         sets=tables.shown_sets(comparison),
         notes=tables.notes(comparison),
         details=tables.details(comparison),

@@ -14,6 +14,7 @@ from clip_voso.base.files import atomic
 from clip_voso.detect.ranking import Ranking
 from clip_voso.evaluation.comparison import Row
 from clip_voso.evaluation.metrics import reliability
+from clip_voso.report.saliency import smoothed
 
 # Users' names stay text, even with a $ in them.
 STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
@@ -77,8 +78,8 @@ def preview_sheet(
         for column, axis in enumerate(axes):
             image = axis.imshow(views.get(name, views["clean"])[column].permute(1, 2, 0).numpy())
             if name == "saliency":
-                heat = saliency[column].numpy()
-                axis.imshow(heat, cmap="magma", alpha=0.65, extent=image.get_extent(), vmin=0, vmax=1)
+                heat = smoothed(saliency[column : column + 1])[0].numpy()
+                axis.imshow(heat, "magma", alpha=0.65, extent=image.get_extent(), interpolation="bicubic")
             else:
                 lines = captions[name][column].splitlines()
                 axis.set_xlabel("\n".join(textwrap.shorten(line, 30, placeholder="…") for line in lines))
