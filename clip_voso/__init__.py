@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clip_voso.api.evaluation import evaluate as evaluate
+    from clip_voso.api.reviewing import review as review
+    from clip_voso.api.sorting import sort as sort
     from clip_voso.api.training import train as train
     from clip_voso.api.training import train_resnet as train_resnet
     from clip_voso.base.errors import VosoError as VosoError
@@ -31,7 +33,9 @@ _HOMES = {
     "evaluate": "api.evaluation",
     "make_outliers": "voso.outliers",
     "needs": "base.plugins",
+    "review": "api.reviewing",
     "scale_by_rank": "voso.regions",
+    "sort": "api.sorting",
     "train": "api.training",
     "train_resnet": "api.training",
     "voso_loss": "voso.loss",

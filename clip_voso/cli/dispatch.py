@@ -15,6 +15,8 @@ COMMANDS = {
     "shard": "shard",
     "train": "train",
     "score": "score",
+    "sort": "sort",
+    "review": "review",
     "evaluate": "evaluate",
     "calibrate": "calibrate",
     "export": "export",
