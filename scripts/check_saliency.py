@@ -33,7 +33,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
     runtime, backbone = Runtime.single(), load_backbone(args.backbone)
     source, classes = open_source(args.source), load_classes(args.classes)
-    encoder, match = ClipEncoder(backbone, runtime), classes.matcher(source)
+    encoder, match = ClipEncoder(args.backbone, runtime), classes.matcher(source)
     text = TextTower(backbone, runtime).embed_templates(classes.names, ["a photo of a {}."])
     samples = sorted(source.samples(), key=lambda sample: lot(args.seed, sample.key))[: args.images]
 

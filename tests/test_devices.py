@@ -25,10 +25,8 @@ def test_half_precision_training_follows_fp32(precision, run, quick, tmp_path):
 
 
 def test_the_image_tower_compiles_as_one_graph(run):
-    from clip_voso.features.clip.vit import run_vit
-
-    visual = Detector.load(run, device="cpu", precision="fp32").encoder.visual
-    inputs = visual, torch.randn(2, 3, 32, 32), True, torch.randn(2, 24)
+    run_vit = Detector.load(run, device="cpu", precision="fp32").encoder.vit.run
+    inputs = torch.randn(2, 3, 32, 32), True, torch.randn(2, 24)
     torch.testing.assert_close(torch.compile(run_vit, fullgraph=True, backend="eager")(*inputs), run_vit(*inputs))
 
 

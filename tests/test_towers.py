@@ -17,7 +17,6 @@ from clip_voso.features.clip.backbone import load_backbone, parse_backbone
 from clip_voso.features.clip.prompt import class_prompts
 from clip_voso.features.clip.text import TextTower
 from clip_voso.features.clip.vision import ClipEncoder
-from clip_voso.features.clip.vit import run_vit
 from clip_voso.features.clip.vocabulary import (
     CLASS_TEMPLATE,
     WORD_TEMPLATES,
@@ -129,7 +128,7 @@ def test_the_unrolled_vit_equals_stock_open_clip(backbone):
     local = entering[0] + last.attn.out_proj(values)
     local = F.normalize(stock.ln_post(local + last.mlp(last.ln_2(local))) @ stock.proj, dim=-1)[:, 1:]
 
-    encoder = ClipEncoder(model, CPU)
+    encoder = ClipEncoder(backbone, CPU)
     torch.testing.assert_close(encoder(images).features, features)
     torch.testing.assert_close(tuple(encoder(images, patches=True)), (features, local))
 
@@ -138,7 +137,7 @@ def test_saliency_is_attention_times_class_evidence(backbone):
     visual = load_backbone(backbone).model.visual
     torch.manual_seed(0)
     images, directions = torch.randn(2, 3, 32, 32), torch.randn(2, 24)
-    ours = run_vit(visual, images, directions=directions)[1]
+    ours = ClipEncoder(backbone, CPU).vit(images, directions=directions)[1]
 
     expected, x = 0, visual._embeds(images)
     for block in visual.transformer.resblocks:
@@ -164,7 +163,7 @@ def test_saliency_is_attention_times_class_evidence(backbone):
     ids=["resnet", "average-pooled vit", "timm convnext", "timm vit"],
 )
 def test_other_towers_get_a_class_aware_gradient_map(vision, tmp_path):
-    encoder = ClipEncoder(load_backbone(make_backbone(tmp_path, vision)), CPU)
+    encoder = ClipEncoder(make_backbone(tmp_path, vision), CPU)
     torch.manual_seed(0)
     images, directions = torch.randn(2, 3, *encoder.preprocess.size), torch.randn(2, 24)
     with torch.no_grad():
@@ -183,7 +182,7 @@ def test_half_precision_stays_close(backbone, precision):
     images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     results = []
     for runtime in (CPU, Runtime.single(precision, "cpu")):
-        encoder = ClipEncoder(load_backbone(backbone), runtime)
+        encoder = ClipEncoder(backbone, runtime)
         text = encoder.text.embed(encoder.text.tokenize(NAMES[:2]), exact=False)
         results.append(torch.cat([text, encoder.with_saliency(images, text)[0].features]))
     assert not results[0].equal(results[1]) and F.cosine_similarity(*results).min() > 0.999

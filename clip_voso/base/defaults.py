@@ -7,5 +7,5 @@ DEFAULT_TEMPLATE = "a photo of a {}."
 DETECTOR_FILE = "detector.safetensors"
 RECIPE_FILE = "recipe.toml"
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 NamePosition = Literal["end", "middle", "front"]

@@ -9,12 +9,14 @@ from typing import TypeVar, get_args
 import torch
 import torch.distributed as dist
 
+from clip_voso.base.cores import usable_cores
 from clip_voso.base.defaults import Precision
 from clip_voso.base.errors import VosoError, unknown
 
 T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LAUNCHER_VARIABLES = "WORLD_SIZE", "LOCAL_RANK", "ACCELERATE_", "PMI_SIZE", "OMPI_COMM_", "MV2_COMM_"
 # With uneven shards a process may wait this long for the others. A dead one is noticed at once.
 PATIENCE = timedelta(hours=3)
 
@@ -31,7 +33,12 @@ def best_precision(device: torch.device) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "mps":
         return "fp16"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return best_floats(device)
+
+
+def best_floats(device: torch.device) -> str:
+    """What runs beside int8, and in its place where a model is trained."""
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Runtime:
     rank: int = 0
     world_size: int = 1
     compile: bool = False
+    portable: bool = False  # Whether the floats beside int8 are fp32 on any machine, as ONNX needs.
     automatic: bool = field(default=False, compare=False)  # Whether the user left the precision to us.
     idle: bool = field(default=False, compare=False)  # Whether models are only opened, so that any precision will do.
 
@@ -56,12 +64,15 @@ class Runtime:
             raise VosoError(f"`device` cannot be {device!r}: {str(error).splitlines()[0]}") from error
         if precision not in get_args(Precision):
             raise unknown("precision", precision, get_args(Precision))
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))  # torch is blind to a container's limit.
         automatic = precision == "auto"
         return cls(device, best_precision(device) if automatic else precision, compile=compile, automatic=automatic)
 
     @classmethod
     def launched(cls, precision: str = "auto", compile: bool = False) -> "Runtime":
         """This process and any others that `accelerate launch` or `torchrun` started with it."""
+        if not any(name.startswith(LAUNCHER_VARIABLES) for name in os.environ):
+            return cls.single(precision, compile=compile)  # Importing Accelerate takes longer than scoring an image.
         from accelerate import PartialState
 
         expected = int(os.environ.get("WORLD_SIZE", 1))
@@ -84,12 +95,15 @@ class Runtime:
 
     def preferring(self, precision: str | None) -> "Runtime":
         """In `precision`, if the user left the choice to us and the device has instructions for it."""
-        native = {"fp32", self.precision, *(["fp16"] if self.device.type == "cuda" else [])}
+        native = {"fp32", self.precision, "fp16" if self.device.type == "cuda" else best_floats(self.device)}
         allowed = self.idle or (self.automatic and precision in native)
         return replace(self, precision=precision) if precision and allowed else self
 
     @property
     def dtype(self) -> torch.dtype:
+        """Of floating-point work."""
+        if self.precision == "int8":
+            return torch.float32 if self.portable else DTYPES[best_floats(self.device)]
         return DTYPES[self.precision]
 
     @property
@@ -98,17 +112,16 @@ class Runtime:
 
     def batch_size(self, image_size: tuple[int, int]) -> int:
         """Images per forward pass. A CPU is fastest when the activations stay in its cache."""
-        at_224 = {"cpu": 8, "mps": 32}.get(self.device.type, 128)
+        at_224 = {"cpu": 8 * min(8, torch.get_num_threads()), "mps": 32}.get(self.device.type, 128)
         return max(1, min(8 * at_224, at_224 * 224 * 224 // (image_size[0] * image_size[1])))
 
     @property
     def cores(self) -> int:
         """This process's share of the machine's cores."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(1, min(32, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        return max(1, min(32, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.device.type != "cuda" or tensor.is_cuda:

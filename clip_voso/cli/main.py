@@ -1,5 +1,6 @@
 """The `clip-voso` program: it runs a command, and turns its faults into messages."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from clip_voso.cli.dispatch import dispatch
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Threads that spin while they wait starve those at work.
     try:
         dispatch(list(sys.argv[1:] if argv is None else argv))
     except VosoError as error:

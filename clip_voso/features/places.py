@@ -8,6 +8,14 @@ from clip_voso.base.files import atomic, cache_folder
 from clip_voso.base.hashing import fingerprint
 from clip_voso.features.encoder import Identity
 
+CONFIG_FILES = "open_clip_config.json", "config.json"
+
+
+def folder_of(place: str) -> Path | None:
+    """The folder, if a model is given as one and not by name."""
+    folder = Path(place.removeprefix("local-dir:")).expanduser()
+    return folder.resolve() if any((folder / name).is_file() for name in CONFIG_FILES) else None
+
 
 def remember_place(identity: Identity, folder: Path) -> None:
     if find_place(identity) != str(folder):

@@ -1,6 +1,5 @@
 """Loading a frozen open_clip model, never with random weights or the wrong activation."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from open_clip.layers import QuickGELU
 from clip_voso.base.errors import VosoError, expect, unknown
 from clip_voso.data.images import Preprocess
 from clip_voso.features.encoder import Identity, sampled_fingerprint
-from clip_voso.features.places import remember_place
+from clip_voso.features.pretrained import create_pretrained
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,13 @@ def parse_backbone(spec: str | Path) -> tuple[str, str | None]:
 def load_backbone(spec: str) -> Backbone:
     name, tag = parse_backbone(spec)
     quick_gelu = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
+
+    def create() -> tuple[Any, Any]:
         model = open_clip.create_model(name, tag, force_quick_gelu=quick_gelu, require_pretrained=True)
-        tokenizer = open_clip.get_tokenizer(name)
+        return model, open_clip.get_tokenizer(name)
+
+    try:
+        model, tokenizer = create_pretrained(create)
     except Exception as error:  # Downloads, configs and checkpoints each fail in their own way.
         raise VosoError(f"cannot load the backbone {spec}: {error}") from error
     if not hasattr(model, "visual") or not model.traits.contrastive or model.traits.requires_naflex_data:
@@ -78,6 +80,4 @@ def load_backbone(spec: str) -> Backbone:
     activation = "quick-gelu" if any(isinstance(module, QuickGELU) for module in model.modules()) else "standard"
     is_local = name.startswith("local-dir:")
     identity = Identity("clip", sampled_fingerprint(model), None if is_local else name, tag, quick_gelu, activation)
-    if is_local:
-        remember_place(identity, Path(name.removeprefix("local-dir:")))
     return Backbone(model, tokenizer, preprocess, identity, float(torch.exp(model.logit_scale)))

@@ -45,7 +45,7 @@ class TextTower:
         self._filler = letter[self.opening]
         self._closing = len(self.tokenize([""])[0]) - self.opening
         # Gradients underflow in fp16, so cards without bf16 run this tower in fp32.
-        self.dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
+        self.dtype = torch.bfloat16 if runtime.dtype == torch.bfloat16 else torch.float32
         self.packed = packed and _is_packable(self.parts)
         self._transformers: dict[torch.dtype, Any] = {torch.float32: getattr(self.parts, "transformer", None)}
 
