@@ -35,7 +35,9 @@ def load(path):
 
 def assert_answers(detector, name):
     predictions, expected = detector.predict(ANSWERS["images"]), ANSWERS["detectors"][name]["own"]
-    assert [(p.class_name, p.is_id) for p in predictions] == [(row[0], row[2]) for row in expected]
+    for found, (class_name, score, is_id, _) in zip(predictions, expected, strict=True):
+        set_the_threshold = detector.threshold and score == pytest.approx(detector.threshold.value, abs=1e-6)
+        assert found.class_name == class_name and (found.is_id == is_id or set_the_threshold)
     assert [p.score for p in predictions] == pytest.approx([row[1] for row in expected], rel=1e-3, abs=1e-3)
     assert [p.confidence for p in predictions] == pytest.approx([row[3] for row in expected], abs=2e-3)
 
@@ -49,7 +51,8 @@ def test_a_released_detector_answers_as_it_did(name):
     for score, expected in ANSWERS["detectors"][name]["scores"].items():
         for opened in (detector, load(f"again-{name}")):
             found = [p.score for p in opened.with_score(score).predict(ANSWERS["images"])]
-            assert found == pytest.approx(expected, rel=2e-4, abs=1e-6), score
+            # A training image's distance to itself is the root of a rounding error.
+            assert found == pytest.approx(expected, rel=2e-4, abs=5e-4 if score == "knn" else 1e-6), score
 
 
 def test_a_released_run_learns_as_it_did():

@@ -130,7 +130,7 @@ def test_the_unrolled_vit_equals_stock_open_clip(backbone):
 
     encoder = ClipEncoder(backbone, CPU)
     torch.testing.assert_close(encoder(images).features, features)
-    torch.testing.assert_close(tuple(encoder(images, patches=True)), (features, local))
+    torch.testing.assert_close(encoder(images, patches=True)[:2], (features, local))
 
 
 def test_saliency_is_attention_times_class_evidence(backbone):

@@ -112,7 +112,7 @@ def quantise_linears(model: nn.Module, encode: Callable[[Tensor], Tensor], size:
     for name, layer in wide.items():
         weight = layer.weight.float()
         bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.float()
-        model.set_submodule(name, Int8Dense(**quantised(weight, bias)).to(device))
+        model.set_submodule(name, Int8Dense(**quantised(weight, bias), normed=False).to(device))
     try:
         is_close = bool((encode(pictures) * before).sum(dim=-1).min() >= LEAST_COSINE)
     except (RuntimeError, AttributeError):  # The model reaches into its layers.

@@ -121,7 +121,8 @@ def unroll_timm(model: Any) -> Unrolled | None:
             f"{number}.up": Affine.of(block.mlp.fc1).after(block.norm2),
             f"{number}.down": Affine.of(block.mlp.fc2).times(_gains(block.ls2)),
         }
-    places = model._pos_embed(torch.zeros(1, embed.num_patches, model.embed_dim))[0]
+    blank = torch.zeros(1, *embed.grid_size, model.embed_dim)
+    places = model._pos_embed(blank if model.dynamic_img_size else blank.flatten(1, 2))[0]
     shape = len(blocks), blocks[0].attn.num_heads, embed.patch_size, embed.grid_size, model.norm.eps
     return Unrolled(Layout(*shape, "gelu", round(TIMM_MIDDLE * len(blocks)), has_centre=True), places, layers)
 
@@ -136,11 +137,12 @@ def _is_plain_timm(model: Any) -> bool:
         or type(model.patch_embed) is not PatchEmbed
     ):
         return False
-    if len(model.blocks) < 2 or model.dynamic_img_size or not isinstance(model.norm, nn.LayerNorm):
+    if len(model.blocks) < 2 or model.patch_embed.dynamic_img_pad or not isinstance(model.norm, nn.LayerNorm):
         return False
     if not all((type(b), type(b.attn), type(b.mlp)) == (Block, Attention, Mlp) for b in model.blocks):
         return False
-    attn, mlp = model.blocks[0].attn, model.blocks[0].mlp
+    first: Any = model.blocks[0]
+    attn, mlp = first.attn, first.mlp
     extras = model.patch_embed.norm, model.fc_norm, attn.q_norm, attn.norm, mlp.norm
     is_bare = all(isinstance(extra, nn.Identity) for extra in extras) and not getattr(attn, "gate", None)
     return is_bare and _is_exact_gelu(mlp.act)
