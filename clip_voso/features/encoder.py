@@ -1,23 +1,28 @@
 """What every encoder is, and how a part of a detector asks it for features."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from clip_voso.base.console import warn
 from clip_voso.base.errors import VosoError
 from clip_voso.base.hashing import fingerprint, tensor_fingerprint
 from clip_voso.base.runtime import Runtime
 from clip_voso.data.images import Normalise, Preprocess
 
+Kind = Literal["embedding", "middle", "centre", "patches", "images"]
+OUT_OF_MEMORY = "out of memory|can.t allocate memory|not enough memory|bad_alloc"  # As each device words it
+
 
 class FeatureSpec(NamedTuple):
     """One output of one of a detector's encoders. "images" is that encoder's normalised input."""
 
-    kind: Literal["embedding", "middle", "centre", "patches", "images"] = "embedding"
+    kind: Kind = "embedding"
     encoder: int = 0
 
 
@@ -32,8 +37,8 @@ class Encoded(NamedTuple):
     middle: Tensor | None = None  # The class token part of the way up, where texture and colour still show
     centre: Tensor | None = None  # The last layer's patches, pooled around the middle of the image
 
-    def by_kind(self) -> dict[str, Tensor]:
-        kinds = "embedding", *self._fields[1:]
+    def by_kind(self) -> dict[Kind, Tensor]:
+        kinds: Any = "embedding", *self._fields[1:]
         return {kind: rows for kind, rows in zip(kinds, self, strict=True) if rows is not None}
 
 
@@ -69,10 +74,27 @@ class Encoder(nn.Module, ABC):
         super().__init__()
         self.identity, self.preprocess, self.runtime = identity, preprocess, runtime
         self.normalise = Normalise(preprocess)
+        self._most_images: int | None = None
         self._row_shapes: dict[str, tuple[int, ...]] = {}
 
     @abstractmethod
     def forward(self, images: Tensor, patches: bool = False) -> Encoded: ...
+
+    def within_memory(self, images: Tensor, patches: bool = False) -> dict[Kind, Tensor]:
+        """Features by kind. Whenever memory runs out, it takes half as many images at a time from then on."""
+        while True:
+            try:
+                if self._most_images is None:
+                    return self(images, patches).by_kind()
+                pieces = [self(piece, patches).by_kind() for piece in images.split(self._most_images)]
+                return {kind: torch.cat([piece[kind] for piece in pieces]) for kind in pieces[0]}
+            except (MemoryError, RuntimeError) as error:
+                if not isinstance(error, MemoryError) and not re.search(OUT_OF_MEMORY, str(error)):
+                    raise
+                if (tried := min(len(images), self._most_images or len(images))) == 1:
+                    raise VosoError(f"{self.runtime.device} has too little free memory for one image") from error
+            self._most_images = tried // 2
+            warn(f"out of memory; going on with {self._most_images} images at a time", any_process=True)
 
     def with_saliency(self, images: Tensor, directions: Tensor, patches: bool = False) -> tuple[Encoded, Tensor]:
         """Also a map in [0, 1] of each image's evidence for its direction in feature space."""
@@ -108,7 +130,7 @@ def extract(encoders: Sequence[Encoder], pixels: Tensor, specs: Collection[Featu
         if kinds := {spec.kind for spec in specs if spec.encoder == number}:
             features[FeatureSpec("images", number)] = images = encoder.normalise(pixels)
             if kinds != {"images"}:
-                encoded = encoder(images, "patches" in kinds).by_kind()
+                encoded = encoder.within_memory(images, "patches" in kinds)
                 features |= {FeatureSpec(kind, number): rows for kind, rows in encoded.items()}
     return features
 
