@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from clip_voso.api.bundle import export_bundle
 from clip_voso.api.onnx_graph import export_onnx
 from clip_voso.base.console import warn
 from clip_voso.base.errors import VosoError
@@ -43,6 +44,7 @@ def _context(detector: Detector) -> Tensor:
 
 EXPORTERS: dict[str, Callable[[Detector, Path], None]] = {
     "safetensors": Detector.save,
+    "bundle": export_bundle,
     "context": export_context,
     "coop": export_coop,
     "onnx": export_onnx,

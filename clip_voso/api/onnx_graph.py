@@ -13,7 +13,7 @@ from clip_voso.base.files import atomic
 from clip_voso.detect.detector import Detector
 from clip_voso.features.encoder import extract
 
-ONNX_VERSION = 1
+ONNX_VERSION = 2
 
 
 def export_onnx(detector: Detector, out: Path) -> None:
@@ -25,12 +25,16 @@ def export_onnx(detector: Detector, out: Path) -> None:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise VosoError("ONNX export needs the onnx extra: pip install '.[onnx]' in the clip-voso checkout") from error
+    from clip_voso.api.onnx_resize import put_resizing_first
+
+    if sum(weight.nbytes for encoder in detector.encoders for weight in encoder.state_dict().values()) > 1.9e9:
+        raise VosoError("this backbone is too large for a single ONNX file, which holds 2 GB; try --precision int8")
     example = torch.zeros(2, *detector.encoder.preprocess.size, 3, dtype=torch.uint8)
     with torch.no_grad():
         program = torch.onnx.export(
             _Graph(detector).eval(),
             (example,),
-            input_names=["pixels"],
+            input_names=["resized_pixels"],
             output_names=["class_index", "score", *(["is_id"] if detector.threshold else [])],
             dynamic_shapes=[{0: "batch"}],
             dynamo=True,
@@ -43,14 +47,14 @@ def export_onnx(detector: Detector, out: Path) -> None:
             "classes": dict(zip(detector.classes.numbers, detector.classes.names, strict=True)),
             "preprocess": asdict(detector.encoder.preprocess),
             "score": detector.score.name,
+            "precision": detector.runtime.precision,
         }
     )
     for node in program.model.graph.all_nodes():  # They hold stack traces, with the exporter's file paths.
         node.metadata_props.clear()
-    if sum(weight.numel() * 4 for encoder in detector.encoders for weight in encoder.parameters()) > 1.9e9:
-        raise VosoError("this backbone is too large for a single ONNX file, which holds at most 2 GB")
+    put_resizing_first(model := program.model_proto, detector.encoder.preprocess)
     with atomic(out) as scratch:
-        program.save(scratch, external_data=False)
+        scratch.write_bytes(model.SerializeToString())
 
 
 class _Graph(nn.Module):

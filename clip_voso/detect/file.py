@@ -1,9 +1,10 @@
 """The detector file: one safetensors file, whose JSON header describes the parts and names their tensors."""
 
+import json
 import tomllib
 import zipfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from clip_voso.base.defaults import DETECTOR_FILE, RECIPE_FILE
 from clip_voso.base.errors import Damaged, VosoError
+from clip_voso.base.files import check_version
 from clip_voso.base.migration import DETECTOR_VERSION, upgrade_detector
 from clip_voso.base.runtime import Runtime
 from clip_voso.base.tensor_files import load_tensors, save_tensors
@@ -30,6 +32,8 @@ from clip_voso.features.opening import open_identified
 from clip_voso.features.places import find_place
 
 PLACE_SETTINGS = {"clip": "backbone", "timm": "second_encoder"}
+BUNDLED_MODELS = {"clip": "backbone", "timm": "second-encoder"}  # Folders beside the file
+BUNDLE_FILE, BUNDLE_VERSION = "bundle.json", 1
 
 
 class Contents(NamedTuple):
@@ -59,6 +63,8 @@ def read_detector(
     path: Path, runtime: Runtime, places: Sequence[str | None] = (), wrapped: Encoder | None = None
 ) -> Contents:
     """`places` say where each encoder's model is now. `wrapped` is the user's classifier. Weights must match."""
+    if str(path).startswith("hf:"):
+        path = _download(path.as_posix())
     if path.is_dir():
         if not (path / DETECTOR_FILE).exists():
             raise VosoError(f"{path} holds no finished run: it has no {DETECTOR_FILE}")
@@ -96,6 +102,25 @@ def read_detector(
     return Contents(Knowledge(tuple(encoders), classes, text, memory), head, score, provenance, calibration)
 
 
+@contextmanager
+def hub_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except VosoError:
+        raise
+    except Exception as error:  # huggingface_hub and its HTTP client each have their own.
+        raise VosoError(f"{failure}: {' '.join(str(error).split())}") from error
+
+
+def _download(spec: str) -> Path:
+    """`hf:ORG/NAME` or `hf:ORG/NAME@REVISION`. With no network, the last download is used."""
+    from huggingface_hub import hf_hub_download
+
+    repository, _, revision = spec.removeprefix("hf:").partition("@")
+    with hub_errors(f"cannot download {spec}"):
+        return Path(hf_hub_download(repository, DETECTOR_FILE, revision=revision or None))
+
+
 def _open(
     path: Path,
     identity: Identity,
@@ -106,6 +131,8 @@ def _open(
 ) -> Encoder:
     if place and identity.kind not in PLACE_SETTINGS:
         raise VosoError(f"{path} has its own model, and cannot use the backbone {place}")
+    if not place and identity.kind in BUNDLED_MODELS and _is_bundled(path):
+        place = str(path.with_name(BUNDLED_MODELS[identity.kind]).absolute())
     if not place and identity.kind in PLACE_SETTINGS:
         place = (
             identity.spec if identity.model else find_place(identity) or _setting(path, PLACE_SETTINGS[identity.kind])
@@ -114,6 +141,13 @@ def _open(
         return open_identified(identity, place, geometry, weights, runtime)
     except VosoError as error:
         raise VosoError(f"{path}: {error}") from error
+
+
+def _is_bundled(path: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        check_version(path, json.loads(path.with_name(BUNDLE_FILE).read_bytes())["clip-voso bundle"], BUNDLE_VERSION)
+        return path.name == DETECTOR_FILE
+    return False
 
 
 def _setting(path: Path, name: str) -> Any:
