@@ -20,6 +20,8 @@ COMMANDS = {
     "evaluate": "evaluate",
     "calibrate": "calibrate",
     "export": "export",
+    "serve": "serve",
+    "push": "push",
     "import": "import_coop",
     "preview": "preview",
     "cifar train": "cifar",

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 SOURCE = "an image, folder, shards, URL, parquet file, hf:NAME:SPLIT, CSV or image list"
 CLASSES = "imagenet, or a file with a name or `folder,name` on each line"
-DETECTOR = "a run folder or a detector file"
+DETECTOR = "a run folder, a detector file or hf:ORG/NAME"
 SCORE = f"{', '.join(SCORE_NAMES)} or module:function"
 
 
