@@ -134,10 +134,10 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def quick(backbone, data):
+def quick(backbone, second_encoder, data):
     """Arguments for a short run of `train`."""
     return (
-        *("--train", data / "train", "--backbone", backbone),
+        *("--train", data / "train", "--backbone", backbone, "--second-encoder", second_encoder),
         *("--steps", 6, "--negative-share", 0.005, "--precision", "fp32"),
     )
 

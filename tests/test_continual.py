@@ -63,21 +63,23 @@ def test_one_image_a_class_gives_the_nearest_mean():
     )
 
 
-def test_learn_in_steps_equals_learning_at_once_and_counts_nothing_twice(backbone, data, tmp_path, capsys):
-    model = "--backbone", backbone, "--precision", "fp32"
+def test_learn_in_steps_equals_learning_at_once_and_counts_nothing_twice(backbone, second_encoder, data, tmp_path, capsys):
+    model = "--backbone", backbone, "--second-encoder", second_encoder, "--precision", "fp32"
     cli("learn", data / "train", *model, "--val", data / "test", "--out", tmp_path / "three")
     before = (tmp_path / "three").read_bytes()
     cli("learn", data / "train", *model, "--detector", tmp_path / "three", "--out", tmp_path / "again")
     assert "72 images were known already" in capsys.readouterr().err
     assert Detector.load(tmp_path / "again").threshold == Detector.load(tmp_path / "three").threshold is not None
     cli("learn", data / "ood", *model, "--detector", tmp_path / "again", "--out", tmp_path / "five")
-    assert "the threshold is dropped" in capsys.readouterr().err
+    assert "the threshold now comes from the training images" in capsys.readouterr().err
     assert (tmp_path / "three").read_bytes() == before
 
     paths = [*(data / "train").rglob("*.png"), *(data / "ood").rglob("*.png")][::-1]
-    whole = Detector.streaming(backbone, precision="fp32").partial_fit(paths, [path.parent.name for path in paths])
+    whole = Detector.streaming(backbone, second_encoder=second_encoder, precision="fp32")
+    whole.partial_fit(paths, [path.parent.name for path in paths])
     stepwise = Detector.load(tmp_path / "five")
-    assert stepwise.classes.ids == whole.classes.ids and stepwise.threshold is None
+    assert stepwise.classes.ids == whole.classes.ids 
+    assert stepwise.threshold.value == pytest.approx(whole.threshold.value, abs=0.05) and whole.threshold.images == 92
     assert stepwise.knowledge.statistics.counts.tolist() == [24, 24, 24, 10, 10]
     torch.testing.assert_close(
         stepwise.knowledge.statistics.scatter, whole.knowledge.statistics.scatter, atol=1e-6, rtol=0
@@ -89,7 +91,7 @@ def test_a_prompt_detector_gains_classes_and_keeps_the_old(run, data, tmp_path):
     detector = Detector.load(run)
     before = names(detector, data / "test")
     detector.partial_fit(make_images(tmp_path, {"yellow_bee": (240, 220, 20)}, 6, seed=7))
-    assert detector.classes.names[3:] == ("yellow bee",) and detector.threshold is None
+    assert detector.classes.names[3:] == ("yellow bee",) and detector.threshold.images == 78
     assert names(detector, data / "test") == before
     assert names(detector, data / "ood/yellow_bee") == ["yellow bee"] * 10
     by_name = Detector.load(run).with_classes(["yellow bee", "owl"]).knowledge.text.class_embeddings[0]

@@ -42,7 +42,7 @@ def detector(request, run, quick, backbone, data, tmp_path_factory):
         "default": lambda: Detector.load(run, **fp32),
         "prompt": lambda: trained("train", *quick, "--recipe", "locoop-fast", "--per-class-context"),
         "zero-shot": lambda: Detector.zero_shot(list(COLOURS), backbone=backbone, **fp32),
-        "streaming": lambda: Detector.streaming(backbone, **fp32).partial_fit(data / "train"),
+        "streaming": lambda: Detector.streaming(backbone, second_encoder=None, **fp32).partial_fit(data / "train"),
         "resnet": lambda: trained(
             "cifar", "train", "--train", data / "train", "--width", 4, "--epochs", 4, "--precision", "fp32"
         ),
@@ -64,7 +64,8 @@ def assert_alike(found, expected):
 
 
 def test_it_answers_alike_after_saving_under_every_score(detector, paths, tmp_path, monkeypatch):
-    monkeypatch.setattr("clip_voso.features.clip.vocabulary.packaged_words", lambda kind: list(map(str, range(99))))
+    words = "clip_voso.features.clip.vocabulary.packaged_words"
+    monkeypatch.setattr(words, lambda kind: [f"{kind} {number}" for number in range(99)])
     scores = [name for name in SCORE_NAMES if not find_score(name, detector.head).lacks(detector.offers)]
     assert len(scores) > 4
     for variant in (detector, *map(detector.with_score, scores)):

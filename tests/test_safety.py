@@ -262,7 +262,7 @@ def test_negative_words_count_or_are_refused(run, quick, data, tmp_path):
 def test_labels_may_be_tensors_but_numbers_never_join_named_classes(run, backbone, data):
     images = [data / "test/red_fox/00.png", data / "test/blue_jay/00.png"]
     for labels in (torch.tensor([0, 1]), np.array([0.0, 1.0]), [np.int64(0), torch.tensor(1)]):
-        assert Detector.streaming(backbone).partial_fit(images, labels).classes.ids == ("0", "1")
+        assert Detector.streaming(backbone, second_encoder=None).partial_fit(images, labels).classes.ids == ("0", "1")
         with pytest.raises(VosoError, match="`labels` must be class names"):
             Detector.load(run).partial_fit(images, labels)
 

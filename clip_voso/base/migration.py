@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 DETECTOR_VERSION = 2
 BANK_VERSION = 2
-CHECKPOINT_VERSION = 1
-RECIPE_VERSION = 1
+CHECKPOINT_VERSION = 2
+RECIPE_VERSION = 2
 
 # Settings that version 1 recipes lack, with the values that give what version 1 did.
-SETTINGS_OF_VERSION_1: dict[str, Any] = {}
+SETTINGS_OF_VERSION_1: dict[str, Any] = {"witnesses": False, "second_encoder": "none"}
 
 Json = dict[str, Any]
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from clip_voso.base.defaults import DEFAULT_BACKBONE
+from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_SECOND_ENCODER
 from clip_voso.cli import options
 from clip_voso.cli.options import FASTEST, Speed, text
 
@@ -16,6 +16,7 @@ def run(
     val: Annotated[str | None, text("SOURCE", "held-out images of old and new classes, for a new threshold")] = None,
     accept: Annotated[float | None, text("RATE", "for --val (default: the old threshold's rate, or 0.95)")] = None,
     backbone: options.BackboneFlag = None,
+    second_encoder: Annotated[str | None, text("NAME", "for a new detector: a timm model, or none")] = None,
     overwrite: options.Overwrite = False,
     cache: options.CacheFlag = None,
     speed: Speed = FASTEST,
@@ -33,9 +34,10 @@ def run(
     held_out = open_source(val, "val") if val else None
     claim(out, overwrite, source.partition("::")[0], detector, classes, held_out, backbone)
     if detector:
-        learner = Detector.load(detector, backbone=backbone, device=speed.single())
+        learner = Detector.load(detector, backbone=backbone, second_encoder=second_encoder, device=speed.single())
     else:
-        learner = Detector.streaming(backbone or DEFAULT_BACKBONE, device=speed.single())
+        second_encoder = second_encoder or DEFAULT_SECOND_ENCODER
+        learner = Detector.streaming(backbone or DEFAULT_BACKBONE, second_encoder=second_encoder, device=speed.single())
     accept = accept or (learner.threshold.accept if learner.threshold else 0.95)
     learner.partial_fit(source, names=classes, cache=cache)
     (learner.calibrate(held_out, accept, cache) if held_out else learner).save(out)

@@ -14,7 +14,7 @@ from clip_voso.base.errors import VosoError
 from clip_voso.base.hashing import fingerprint
 from clip_voso.base.migration import bank_rows_of_version_1
 from clip_voso.base.runtime import Runtime
-from clip_voso.clip.views import Rows, ViewMaker
+from clip_voso.clip.views import VIEWS, Rows, ViewMaker
 from clip_voso.data.decoding import is_plain_srgb
 from clip_voso.features.store import Column
 
@@ -42,11 +42,11 @@ class ColumnReader:
 def open_bank(root: Path, maker: ViewMaker, rows: Rows, views: Collection[str]) -> dict[str, ColumnReader]:
     """Encode whatever the bank lacks of these rows' views, then open them."""
     runtime = maker.encoder.runtime
-    columns = {view: Column(root, view, maker.settings(view), *maker.layout(view)) for view in sorted(views)}
+    columns = {view: maker.column(root, view) for view in sorted(views)}
     ids = {view: maker.row_ids(view, rows) for view in columns}
     lacking = {}
     for view, column in columns.items() if runtime.is_main else ():  # One decides, as another run may be adding rows.
-        if not column.has(ids[view]).all():
+        if view in VIEWS and not column.has(ids[view]).all():
             _adopt_version_1(root, column, maker, view, rows, ids[view])
         lacking[view] = ~column.has(ids[view])
     lacking = runtime.gather(lacking)[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from clip_voso.base.console import say, warn
 from clip_voso.base.errors import VosoError
@@ -14,22 +15,28 @@ from clip_voso.base.plugins import find
 from clip_voso.base.runtime import Runtime
 from clip_voso.clip.bank import open_bank
 from clip_voso.clip.batches import Plan, bank_batches, fresh_batches
-from clip_voso.clip.losses import LOSSES, inputs_of
+from clip_voso.clip.held_out_prompts import held_out_contexts
+from clip_voso.clip.losses import LOSSES, Loss, inputs_of
 from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.clip.trainer import ClassEncoder, PromptTrainer, initial_context
-from clip_voso.clip.views import VIEWS, Rows, ViewMaker
+from clip_voso.clip.views import VIEWS, Rows, ViewMaker, view_of
 from clip_voso.data.classes import ClassList
 from clip_voso.data.samples import Source
 from clip_voso.data.tables import read_lines
 from clip_voso.detect.class_text import ClassText
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.heads.blend import BlendHead, TextHead
+from clip_voso.detect.heads.witnesses import WitnessHead
 from clip_voso.detect.knowledge import Knowledge, Requirement
+from clip_voso.detect.learning import absorb_rejects
 from clip_voso.detect.memory import ROWS_PER_UPDATE, Examples, Memory
 from clip_voso.detect.scores.lookup import find_score
 from clip_voso.features.clip.prompt import class_prompts
+from clip_voso.features.clip.shortlist import embed_words, far_words
 from clip_voso.features.clip.vision import open_clip_encoder
-from clip_voso.training.runs import open_run, resumed_recipe
+from clip_voso.features.encoder import FeatureSpec
+from clip_voso.features.opening import with_second_encoder
+from clip_voso.training.runs import Run, open_run, resumed_recipe
 from clip_voso.training.stages import choose_images, finish, held_out_source, provenance_of
 
 OFFERS: set[Requirement] = {"text", "words", "statistics", "examples", "patches"}
@@ -42,19 +49,22 @@ def train_prompt(
     runtime: Runtime,
     *,
     val: Source | None = None,
+    reject: Source | None = None,
     classes: ClassList | None = None,
     bank: Path | None = None,
     overwrite: bool = False,
     log_with: Sequence[str] = (),
 ) -> Detector:
     recipe, bank = recipe if overwrite else resumed_recipe(out, recipe), bank or out / "bank"
-    head = BlendHead() if recipe.image_head else TextHead()
+    head = WitnessHead() if recipe.weighs_witnesses else BlendHead() if recipe.image_head else TextHead()
     loss, score = find("loss", recipe.loss, LOSSES), find_score(recipe.score, head)
     inputs = inputs_of(loss, recipe)
     score.require(OFFERS | head.offers, "this recipe")
-    wants_words = "unknown" in inputs or "words" in score.requires
-    if recipe.negative_words and not wants_words and not score.reads_words:
+    reads_words = "unknown" in inputs or "words" in score.requires or score.reads_words or recipe.weighs_witnesses
+    if recipe.negative_words and not reads_words:
         raise VosoError(f"neither this recipe's loss nor the score {score.name} reads --negative-words")
+    if reject and not recipe.weighs_witnesses:
+        raise VosoError("only the witnesses of the default recipe's image head read --reject")
     text = ClassText(
         name_position=recipe.name_position,
         templates=(recipe.template,),
@@ -64,44 +74,70 @@ def train_prompt(
 
     with open_run(out, recipe, runtime, overwrite, log_with) as run:
         run.refuse_other_settings()
-        selection = choose_images(run, recipe, train, val, classes)
+        fewest = 1 if recipe.weighs_witnesses else 2
+        cross_fitted = "witnesses" in score.requires
+        selection = choose_images(run, recipe, train, val, classes, cross_fitted=cross_fitted, fewest_classes=fewest)
         encoder = open_clip_encoder(recipe.backbone, runtime)
         if not encoder.has_patches and ("patches" in inputs or score.lacks((OFFERS | head.offers) - {"patches"})):
             raise VosoError(f"this recipe needs patch features, which {recipe.backbone} does not give")
-        classes, images, tower = selection.classes, selection.train, encoder.text
+        encoders = with_second_encoder(encoder, recipe.second_encoder if recipe.weighs_witnesses else None)
+        classes, specs = selection.classes, head.inputs(encoders)
         run.data["weights"] = encoder.identity.weights
         run.refuse_other_settings()
 
-        context = initial_context(tower, recipe, len(classes))
-        prompts = class_prompts(tower, classes.names, context, recipe.name_position)
-        zero_shot = tower.embed_templates(classes.names, text.templates)
-        words = text.with_words(tower, classes.names).words if wants_words else None
+        zero_shot = encoder.text.embed_templates(classes.names, text.templates)
+        maker = ViewMaker(encoder, selection.train, classes, zero_shot, recipe, encoders[1:])
+        text = _learn_prompt(run, bank, maker, text, zero_shot, loss, specs)
+        centred = ViewMaker(
+            encoder, selection.train, classes, zero_shot, replace(recipe, centre_first=True), encoders[1:]
+        )
+        knowledge = Knowledge(encoders, classes, text, Memory.of(_scoring_examples(bank, centred, specs), len(classes)))
+        if reject:
+            knowledge = absorb_rejects(knowledge, specs, reject, bank)
 
-        maker, plan = ViewMaker(encoder, images, classes, zero_shot, recipe), Plan(len(images), recipe)
-        views = {"clean", *inputs}.intersection(VIEWS)
-        if recipe.views == "bank":
-            batches = partial(bank_batches, open_bank(bank, maker, plan.all_rows(), views), maker, plan)
-        else:
-            batches = partial(fresh_batches, views, maker, plan)
-        say(f"{plan.steps} steps of {plan.batch_size} images, in {runtime.precision} on {runtime.device.type}")
-        negatives = words.negatives if words and "unknown" in inputs else None
-        trainer = PromptTrainer(ClassEncoder(tower, prompts), context, zero_shot, negatives, loss, recipe)
-        text = replace(text, context=trainer.fit(batches, plan, run)).for_names(tower, classes.names)
-
-        centred = ViewMaker(encoder, images, classes, zero_shot, replace(recipe, centre_first=True))
-        memory = Memory.of(_scoring_examples(bank, centred), len(classes))
-        knowledge = Knowledge((encoder,), classes, replace(text, words=words), memory)
         provenance = provenance_of("prompt", recipe, train, selection)
         detector = Detector.assemble(knowledge, head.fit(knowledge), score, provenance)
+        if isinstance(detector.head, WitnessHead):
+            say(f"the class names carry {detector.head.name_share:.0%} of the vote, and the images the rest")
         if text.own_words and not detector.score.reads_words:
             warn(f"the score {score.name} reads no negative words here, so they have only shaped the prompt")
         return finish(run, detector, held_out_source(selection, val), recipe.accept, cache=bank)
 
 
-def _scoring_examples(bank: Path, maker: ViewMaker) -> Iterator[Examples]:
+def _learn_prompt(
+    run: Run, bank: Path, maker: ViewMaker, text: ClassText, zero_shot: Tensor, loss: Loss, specs: Sequence[FeatureSpec]
+) -> ClassText:
+    """`text` with its context learned. The `specs` that the head will need join the same pass over the images."""
+    recipe, tower, names, runtime = maker.recipe, maker.encoder.text, maker.classes.names, maker.encoder.runtime
+    inputs, plan = inputs_of(loss, recipe), Plan(len(maker.table), recipe)
+    context = initial_context(tower, recipe, len(names))
+    classes = ClassEncoder(tower, class_prompts(tower, names, context, recipe.name_position))
+    words = negatives = None
+    if "unknown" in inputs and recipe.weighs_witnesses:
+        negatives = far_words(tower, embed_words(tower, names, "class names"), text.own_words, text.vocabulary_share)
+    elif "unknown" in inputs and (words := text.with_words(tower, names).words):
+        negatives = words.negatives
+
+    views = {"clean", *inputs}.intersection(VIEWS)
+    if recipe.views == "bank":
+        also = map(view_of, specs) if recipe.centre_first and recipe.draws == 1 else ()
+        columns = open_bank(bank, maker, plan.all_rows(), {*views, *also})
+        batches = partial(bank_batches, {view: columns[view] for view in sorted(views)}, maker, plan)
+    else:
+        batches = partial(fresh_batches, views, maker, plan)
+    say(f"{plan.steps} steps of {plan.batch_size} images, in {runtime.precision} on {runtime.device.type}")
+    start = partial(PromptTrainer, classes, context, zero_shot, negatives, loss, recipe)
+    text = replace(text, context=(learned := start().fit(batches, plan, run)))
+    if recipe.weighs_witnesses:
+        contexts = held_out_contexts(learned, start, batches, plan, torch.from_numpy(maker.table.digests))
+        text = replace(text, held_out=tuple(replace(text, context=context) for context in contexts))
+    return replace(text.for_names(tower, names), words=words)
+
+
+def _scoring_examples(bank: Path, maker: ViewMaker, specs: Sequence[FeatureSpec]) -> Iterator[Examples]:
     """The training images' features under the scoring crop."""
-    table, everyone = maker.table, np.arange(len(maker.table))
-    clean = open_bank(bank, maker, Rows(everyone, np.zeros_like(everyone)), ["clean"])["clean"]
+    table, everyone, views = maker.table, np.arange(len(maker.table)), [view_of(spec) for spec in specs]
+    columns = open_bank(bank, maker, Rows(everyone, np.zeros_like(everyone)), views)
     for block in np.split(everyone, range(ROWS_PER_UPDATE, len(everyone), ROWS_PER_UPDATE)):
         labels, digests = torch.from_numpy(table.labels[block]), torch.from_numpy(table.digests[block])
-        yield Examples(features=(clean[block],), labels=labels, digests=digests)
+        yield Examples(features=tuple(columns[view][block] for view in views), labels=labels, digests=digests)

@@ -6,13 +6,19 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_TEMPLATE, NamePosition
+from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_SECOND_ENCODER, DEFAULT_TEMPLATE, NamePosition
 from clip_voso.base.errors import VosoError
 from clip_voso.base.settings import Share, setting
 from clip_voso.training.recipe import TrainingRecipe
 from clip_voso.voso.settings import Beta
 
-_PROMPT_ALONE = {"unknown_logit": False, "anchor_weight": 0.0, "image_head": False, "score": "mcm"}
+_PROMPT_ALONE = {
+    "unknown_logit": False,
+    "anchor_weight": 0.0,
+    "image_head": False,
+    "second_encoder": "none",
+    "score": "mcm",
+}
 _COOP = _PROMPT_ALONE | {
     "loss": "cross-entropy",
     "context_length": 16,
@@ -77,7 +83,11 @@ class PromptRecipe(TrainingRecipe):
     epochs: PositiveInt = setting(2, "passes over the training images")
     min_steps: NonNegativeInt = setting(40, "fewest steps, however small the data")
 
-    image_head: bool = setting(True, "let class means join the text in the logits, as far as they help")
+    image_head: bool = setting(True, "let the training images join the text in the logits, as far as they help")
+    witnesses: bool = setting(True, "the image head weighs many witnesses; without, it is one linear blend on CLIP")
+    second_encoder: str = setting(
+        DEFAULT_SECOND_ENCODER, "more witnesses: a timm model's name, hf-hub:ORG/REPO, a folder, or none", private=True
+    )
     score: str = setting("voso", "the detector's score: a built-in name or module:function")
 
     def __post_init__(self) -> None:
@@ -86,5 +96,11 @@ class PromptRecipe(TrainingRecipe):
             raise VosoError("a random context needs a context_length")
         if self.score == "voso" and not self.image_head:
             raise VosoError("the score voso needs the image head; choose another, such as --score neglabel")
+        if not self.weighs_witnesses and self.second_encoder not in ("none", DEFAULT_SECOND_ENCODER):
+            raise VosoError("only the witnesses of the image head read a second encoder; pass --second-encoder none")
         if "{}" not in self.template:
             raise VosoError(f"the template {self.template!r} needs a {{}} for the class name")
+
+    @property
+    def weighs_witnesses(self) -> bool:
+        return self.image_head and self.witnesses

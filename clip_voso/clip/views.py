@@ -3,7 +3,8 @@
 Crop, damage and partner follow from the image's lot and the draw's number alone.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,15 @@ from clip_voso.data.images import UnreadableImage, decode
 from clip_voso.data.selection import ImageTable
 from clip_voso.data.stream import prefetch
 from clip_voso.features.clip.vision import ClipEncoder, class_directions
-from clip_voso.features.store import row_ids
+from clip_voso.features.encoder import EMBEDDING, Encoder, FeatureSpec, extract, vectors_of
+from clip_voso.features.store import Column, row_ids
 from clip_voso.voso.outliers import draw_damage, mask_view, mix_view, noise_like
 
 VIEWS = "clean", "patches", "masked", "mixed"
+
+
+def view_of(spec: FeatureSpec) -> str:
+    return "clean" if spec == EMBEDDING else f"{spec.kind} {spec.encoder}"
 
 
 class Rows(NamedTuple):
@@ -34,20 +40,38 @@ class Rows(NamedTuple):
 
 
 class ViewMaker:
-    """Each view is a tensor with a row per image. A masked row ends in `t1`; a mixed row in `t2` and `lam`."""
+    """Each view is a tensor with a row per image. A masked row ends in `t1`; a mixed row in `t2` and `lam`.
+
+    Each of the encoders' other vectors is a view of the clean image too, under the name that `view_of` gives.
+    """
 
     def __init__(
-        self, encoder: ClipEncoder, table: ImageTable, classes: ClassList, zero_shot: Tensor, recipe: PromptRecipe
+        self,
+        encoder: ClipEncoder,
+        table: ImageTable,
+        classes: ClassList,
+        zero_shot: Tensor,
+        recipe: PromptRecipe,
+        others: Sequence[Encoder] = (),
     ) -> None:
         self.encoder, self.table, self.classes, self.recipe = encoder, table, classes, recipe
         self.directions = class_directions(zero_shot)
+        self.encoders = encoder, *others
+        self.vectors = {view_of(spec): spec for spec in vectors_of(self.encoders)}
+
+    def column(self, root: Path, view: str) -> Column:
+        if spec := self.vectors.get(view):
+            return Column.of(root, self.encoders[spec.encoder], spec.kind)
+        return Column(root, view, self.settings(view), *self.layout(view))
 
     def layout(self, view: str) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and type of one row."""
         dim = self.directions.shape[1]
+        if spec := self.vectors.get(view):
+            return self.encoders[spec.encoder].row_shape(spec.kind), torch.float32
         if view == "patches":
             return (int(np.prod(self.encoder.visual.grid_size)), dim), torch.float16
-        return (dim + {"clean": 0, "masked": 1, "mixed": 2}[view],), torch.float32
+        return (dim + {"masked": 1, "mixed": 2}[view],), torch.float32
 
     def settings(self, view: str) -> dict[str, Any]:
         """Everything that a view's rows depend on, other than what `row_ids` covers."""
@@ -72,7 +96,7 @@ class ViewMaker:
     def partners(self, rows: Rows) -> np.ndarray:
         """Any other training image, whatever its class."""
         count = len(self.table)
-        offsets = row_ids(rows.draws, self.table.lots[rows.images]) % np.uint64(count - 1)
+        offsets = row_ids(rows.draws, self.table.lots[rows.images]) % np.uint64(max(count - 1, 1))
         return (rows.images + 1 + offsets.astype(np.int64)) % count
 
     def encode(self, jobs: Iterable[tuple[Rows, Collection[str]]]) -> Iterator[dict[str, Tensor]]:
@@ -128,13 +152,17 @@ class ViewMaker:
         if not loaded:
             return {v: torch.empty(0, *self.layout(v)[0], dtype=self.layout(v)[1], device=device) for v in views}
         loaded = {name: encoder.runtime.upload(tensor) for name, tensor in loaded.items()}
-        images, made = encoder.normalise(loaded["pixels"]), {}
+        images, further = encoder.normalise(loaded["pixels"]), [self.vectors[v] for v in views if v in self.vectors]
+        found = extract(self.encoders, loaded["pixels"], [spec for spec in further if spec.encoder])
+        made = {view_of(spec): found[spec] for spec in further if spec.encoder}
+        if made.keys() >= set(views):
+            return made
         if "damage" in loaded:
             t1, t2, lam = loaded["damage"]
             clean, saliency = encoder.with_saliency(images, self.directions[loaded["labels"]], "patches" in views)
         else:
             clean = encoder(images, "patches" in views)
-        made["clean"] = clean.features
+        made |= {view_of(spec): clean.by_kind()[spec.kind] for spec in further if not spec.encoder}
         if clean.patches is not None:
             made["patches"] = clean.patches.half()
         if "masked" in views:

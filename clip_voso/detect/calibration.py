@@ -46,7 +46,8 @@ class Calibration(Part, kind="calibration"):
 
     def holds_for(self, probe_scores: Tensor) -> bool:
         """Whether an engine that gives these scores for the probes would accept nearly as many ID images."""
-        drift, spread = probe_scores - self.probe_scores, self.scores.std(correction=0)
+        drift = probe_scores - self.probe_scores
+        spread = self.scores.std(correction=0) if len(self.scores) > 1 else 1.0  # A prior's scores are in logits.
         # Noise widens the scores, which moves a low quantile as a shift of its variance over `spread` would.
         return bool(drift.mean().abs() * spread + drift.var() <= TOLERATED_SHIFT * spread**2)
 

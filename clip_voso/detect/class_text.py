@@ -29,6 +29,7 @@ class ClassText(Part, kind="text"):
     templates: tuple[str, ...] = (DEFAULT_TEMPLATE,)
     own_words: tuple[str, ...] = ()  # The user's negative labels
     vocabulary_share: float = 1.0
+    held_out: tuple["ClassText", ...] = ()  # For each fold of the training images, a context that has not seen it
 
     class_embeddings: Tensor = fitted()
     scale: Tensor = fitted()
@@ -36,11 +37,12 @@ class ClassText(Part, kind="text"):
 
     def bare(self) -> Self:
         """Without what was computed from class names."""
-        return replace(self, class_embeddings=torch.empty(0), scale=torch.empty(0), words=None)
+        return replace(self, class_embeddings=torch.empty(0), scale=torch.empty(0), words=None, held_out=())
 
     def for_names(self, tower: "TextTower", names: Sequence[str]) -> Self:
         scale = torch.tensor(tower.backbone.scale)
         embedded = replace(self, class_embeddings=self._embed(tower, names, self.context), scale=scale, words=None)
+        embedded = replace(embedded, held_out=tuple(text.for_names(tower, names) for text in self.held_out))
         return embedded.to(tower.runtime.device)
 
     def with_words(self, tower: "TextTower", names: Sequence[str]) -> Self:
@@ -60,7 +62,8 @@ class ClassText(Part, kind="text"):
         if context is not None and self.is_per_class:  # New classes get the average of the per-class contexts.
             whole = torch.cat([context, context := context.mean(dim=0).expand(len(added), -1, -1)])
         embeddings = torch.cat([self.class_embeddings, self._embed(tower, added, context)])
-        grown = replace(self, context=whole, class_embeddings=embeddings)
+        held_out = tuple(text.extended(tower, names) for text in self.held_out)
+        grown = replace(self, context=whole, class_embeddings=embeddings, held_out=held_out)
         return grown.with_words(tower, names) if self.words else grown
 
     def for_classes(self, rows: Tensor) -> Self:
@@ -68,6 +71,7 @@ class ClassText(Part, kind="text"):
             self,
             context=self.context[rows] if self.context is not None and self.is_per_class else self.context,
             class_embeddings=self.class_embeddings[rows],
+            held_out=tuple(text.for_classes(rows) for text in self.held_out),
             words=self.words and replace(self.words, nice_embeddings=self.words.nice_embeddings[rows]),
         )
 

@@ -14,7 +14,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from clip_voso.base.console import say, warn
-from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_TEMPLATE, NamePosition
+from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_SECOND_ENCODER, DEFAULT_TEMPLATE, NamePosition
 from clip_voso.base.errors import VosoError, expect
 from clip_voso.base.hashing import fingerprint
 from clip_voso.base.runtime import Runtime, Where
@@ -30,10 +30,11 @@ from clip_voso.detect.class_text import ClassText
 from clip_voso.detect.file import Contents, read_detector, write_detector
 from clip_voso.detect.heads.blend import TextHead
 from clip_voso.detect.heads.head import Head
-from clip_voso.detect.heads.linear import LdaHead, LinearHead
+from clip_voso.detect.heads.linear import LinearHead
+from clip_voso.detect.heads.witnesses import WitnessHead
 from clip_voso.detect.held_out import HeldOutFilter
 from clip_voso.detect.knowledge import Knowledge, Requirement
-from clip_voso.detect.learning import absorb, remember
+from clip_voso.detect.learning import absorb, absorb_rejects, remember
 from clip_voso.detect.prediction import NO_VERDICT, Outputs, Prediction
 from clip_voso.detect.provenance import Provenance
 from clip_voso.detect.scores.lookup import FunctionScore, ScoreLike, find_score
@@ -41,9 +42,10 @@ from clip_voso.detect.scores.score import Evidence, Score
 from clip_voso.detect.session import KnownImages, Session
 from clip_voso.detect.tally import Tally
 from clip_voso.detect.threshold import Threshold, images_needed
+from clip_voso.detect.witnesses.verdict import CrossFit
 from clip_voso.features.classifier import ClassifierEncoder
 from clip_voso.features.encoder import Encoder, Features, FeatureSpec, extract
-from clip_voso.features.opening import open_backbone
+from clip_voso.features.opening import open_backbone, with_second_encoder
 from clip_voso.features.stream import feature_batches
 
 Classes = str | Path | Sequence[str] | Mapping[Any, str] | ClassList
@@ -150,10 +152,18 @@ class Detector:
         return cls.from_text(knowledge, "mcm", Provenance(learner="prompt"))
 
     @classmethod
-    def streaming(cls, backbone: str = DEFAULT_BACKBONE, *, device: Where = None, precision: str = "auto") -> Self:
-        """A detector with no classes yet. Give it some with `partial_fit`."""
-        knowledge = Knowledge((open_backbone(backbone, Runtime.of(device, precision)),), ClassList((), (), ()))
-        return cls(knowledge, LdaHead(), find_score("mahalanobis"), Provenance(learner="slda"))
+    def streaming(
+        cls,
+        backbone: str = DEFAULT_BACKBONE,
+        *,
+        second_encoder: str | None = DEFAULT_SECOND_ENCODER,
+        device: Where = None,
+        precision: str = "auto",
+    ) -> Self:
+        """A detector with no classes yet, which goes by images alone. Give it some with `partial_fit`."""
+        encoders = with_second_encoder(open_backbone(backbone, Runtime.of(device, precision)), second_encoder)
+        knowledge, head = Knowledge(encoders, ClassList((), (), ())), WitnessHead()
+        return cls(knowledge, head, find_score("voso", head), Provenance(learner="streaming"))
 
     @classmethod
     def wrap(
@@ -381,7 +391,8 @@ class Detector:
         text = self.knowledge.text
         own = tuple(dict.fromkeys((*text.own_words, *filter(None, map(str.strip, added)))))
         knowledge = replace(self.knowledge, class_text=replace(text, own_words=own, words=None))
-        changed = self._changed(knowledge.with_words(), self.head, self.score, "the negative labels changed")
+        head = self.head.fit(knowledge) if isinstance(self.head, WitnessHead) and own != text.own_words else self.head
+        changed = self._changed(knowledge, head, self.score, "the negative labels changed")
         if not changed.score.reads_words:
             warn(f"the score {self.score.name} reads no negative words here; they count under the score neglabel")
         return changed
@@ -398,26 +409,38 @@ class Detector:
         given = as_source(source, labels, split="train")
         if not len(self.classes):
             return copy.copy(self).partial_fit(given, cache=cache)
-        knowledge = remember(self.knowledge, given, cache)
+        knowledge = remember(self.knowledge, self.head.inputs(self.encoders), given, cache)
         return self._changed(knowledge, self.head.fit(knowledge), self.score, "the detector was fitted again")
 
     def partial_fit(
         self,
-        images: SourceLike,
+        images: SourceLike | None = None,
         labels: Iterable[str] | None = None,
         *,
+        reject: SourceLike | None = None,
         names: Classes | None = None,
         cache: Path | None = None,
     ) -> Self:
-        """Learn, in place, a labelled source, or images and their class names. New names become new classes."""
+        """Learn, in place, a labelled source, or images and their class names. New names become new classes.
+
+        `reject` holds examples of what to reject, which get no class.
+        """
+        if reject is not None and not isinstance(self.head, WitnessHead):
+            raise VosoError("only a detector from the default recipe, or from `learn` alone, takes examples to reject")
         if len(self.classes) and not self.knowledge.class_text and not self.knowledge.memory:
             raise VosoError("this detector has no statistics of its classes; call `fit` on their images first")
-        if labels is None and isinstance(images, str | os.PathLike):
-            source = open_labelled(os.fspath(images), self.classes)
-        else:
-            source = as_source(images, labels, "images")
-            self.classes.refuse_bare_numbers(source.known_labels if labels is not None else ())
-        if knowledge := absorb(self.knowledge, source, None if names is None else load_classes(names), cache):
+        specs, knowledge = self.head.inputs(self.encoders), None
+        if images is not None or reject is None:
+            if labels is None and isinstance(images, str | os.PathLike):
+                source = open_labelled(os.fspath(images), self.classes)
+            else:
+                source = as_source(images, labels, "images")
+                self.classes.refuse_bare_numbers(source.known_labels if labels is not None else ())
+            knowledge = absorb(self.knowledge, specs, source, None if names is None else load_classes(names), cache)
+        if reject is not None:
+            rejects = as_source(reject, argument="reject")
+            knowledge = absorb_rejects(knowledge or self.knowledge, specs, rejects, cache)
+        if knowledge:
             head = self.head.update(knowledge)
             score = "mahalanobis" if type(self.head) is LinearHead else self.score
             learned = self._changed(knowledge, head, score, "the detector has learned new images")
@@ -474,6 +497,16 @@ class Detector:
             )
         return held_out
 
+    @property
+    def cross_fit(self) -> CrossFit | None:
+        """What its score gave the training images while they were left out, if it knows."""
+        return self.head.cross_fit if isinstance(self.head, WitnessHead) and self.score.kind == "witnesses" else None
+
+    def cross_calibrated(self, accept: float = 0.95) -> Self:
+        """With a threshold from `cross_fit`, which needs no further images."""
+        assert self.cross_fit
+        return self.calibrated_on(self.cross_fit.held_out(self.knowledge.examples), self.cross_fit.threshold(accept))
+
     def calibrated_on(self, held_out: HeldOut, threshold: Threshold | float) -> Self:
         """With a threshold, or with that for an acceptance rate, for which there must be enough images."""
         found = threshold if isinstance(threshold, Threshold) else Threshold.fit(held_out.scores.numpy(), threshold)
@@ -483,7 +516,7 @@ class Detector:
             threshold=found,
             scores=held_out.scores,
             digests=held_out.digests,
-            held_out=held_out.sample(),
+            held_out=held_out.sample() if len(held_out.scores) else None,
             precision=self.runtime.precision,
             probe_scores=self._probe_scores(),
         )
@@ -500,10 +533,17 @@ class Detector:
         return replace(self, calibration=calibration and replace(calibration, valid_for=self.fingerprint))
 
     def _changed(self, knowledge: Knowledge, head: Head, score: ScoreLike, reason: str) -> Self:
-        """Every change goes through here. The threshold stays only if no image's score can have moved."""
+        """Every change goes through here. The threshold stays only if no image's score can have moved.
+
+        Otherwise a detector that is cross-fitted sets a new one, at the same rate.
+        """
         changed = self.assemble(knowledge, head, score, self.provenance)
         if changed.fingerprint == self.fingerprint and not isinstance(changed.score, FunctionScore):
             return changed._under(self.calibration)
+        if changed.cross_fit:
+            if self.calibration and not self.trained_on.issuperset(self.calibration.digests.tolist()):
+                warn(f"the threshold now comes from the training images, because {reason}; see `clip-voso calibrate`")
+            return changed.cross_calibrated(self.threshold.accept if self.threshold else 0.95)
         self._report_drop(reason)
         return changed
 

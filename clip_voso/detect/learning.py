@@ -14,7 +14,7 @@ from clip_voso.data.samples import Label, Source
 from clip_voso.data.stream import Item
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.memory import Examples, Memory
-from clip_voso.features.encoder import Encoder, embeddings_of
+from clip_voso.features.encoder import Encoder, FeatureSpec, embeddings_of
 from clip_voso.features.stream import feature_batches
 
 
@@ -24,9 +24,10 @@ def labelled_examples(
     match: Callable[[Any], int],
     cache: Path | None = None,
     keep: Callable[[Item], bool] = lambda item: True,
+    specs: Sequence[FeatureSpec] = (),
 ) -> Iterator[Examples]:
     """This process's share of a source's readable images. `match` gives a label's position."""
-    specs = embeddings_of(encoders)
+    specs = specs or embeddings_of(encoders)
     for _, items, features in feature_batches(encoders, source, specs, source.name, cache, keep):
         if items:
             yield Examples(
@@ -36,11 +37,13 @@ def labelled_examples(
             )
 
 
-def remember(knowledge: Knowledge, source: Source, cache: Path | None = None) -> Knowledge:
+def remember(
+    knowledge: Knowledge, specs: Sequence[FeatureSpec], source: Source, cache: Path | None = None
+) -> Knowledge:
     """With the images of `source`, which must show every class, in place of any earlier ones."""
     classes = knowledge.classes
     classes.check(source)
-    batches = labelled_examples(knowledge.encoders, source, classes.matcher(source), cache, _FirstSight(None))
+    batches = labelled_examples(knowledge.encoders, source, classes.matcher(source), cache, _FirstSight(None), specs)
     memory = Memory.of(batches, len(classes))
     if memory is None:
         raise VosoError(f"{source.name} holds no images")
@@ -50,14 +53,20 @@ def remember(knowledge: Knowledge, source: Source, cache: Path | None = None) ->
 
 
 def absorb(
-    knowledge: Knowledge, source: Source, names: ClassList | None = None, cache: Path | None = None
+    knowledge: Knowledge,
+    specs: Sequence[FeatureSpec],
+    source: Source,
+    names: ClassList | None = None,
+    cache: Path | None = None,
 ) -> Knowledge | None:
     """With the images and classes of `source` as well, or None if it knows them all already."""
     known, place = len(knowledge.classes), _Labeller(knowledge.classes, source, names)
     for label in source.known_labels & {None}:
         place(label)
     is_new = _FirstSight(knowledge.memory)
-    memory = Memory.of(labelled_examples(knowledge.encoders, source, place, cache, is_new), known, knowledge.memory)
+    memory = Memory.of(
+        labelled_examples(knowledge.encoders, source, place, cache, is_new, specs), known, knowledge.memory
+    )
     say(f"learned {is_new.fresh} images and {len(place.new)} new classes; {is_new.repeated} images were known already")
     if memory is None or not is_new.fresh:
         return None
@@ -68,6 +77,22 @@ def absorb(
         classes = classes.extended(ClassList.of([id for _, id, _ in new], [name for _, _, name in new]))
     text = knowledge.class_text and knowledge.class_text.extended(knowledge.tower, classes.names)
     return Knowledge(knowledge.encoders, classes, text, memory)
+
+
+def absorb_rejects(
+    knowledge: Knowledge, specs: Sequence[FeatureSpec], source: Source, cache: Path | None = None
+) -> Knowledge:
+    """With the images of `source` as examples to reject, whatever their labels. Every process gets them all."""
+    if not knowledge.memory:
+        raise VosoError("examples to reject need a class to differ from; give images of at least one")
+    is_new, runtime = _FirstSight(knowledge.memory), knowledge.encoders[0].runtime
+    batches = labelled_examples(knowledge.encoders, source, lambda _: 0, cache, is_new, specs)
+    own = replace(knowledge.memory, rejects=None).with_rejects(batches).rejects
+    shares, fresh, repeated = zip(*runtime.gather((own, is_new.fresh, is_new.repeated)), strict=True)
+    if not sum(fresh) + sum(repeated):
+        raise VosoError(f"{source.name} holds no images")
+    say(f"{sum(fresh)} examples to reject" + (f"; {sum(repeated)} more were known already" if any(repeated) else ""))
+    return replace(knowledge, memory=knowledge.memory.with_rejects(filter(None, shares)))
 
 
 class _FirstSight:

@@ -1,6 +1,7 @@
 """What a detector keeps of its training images, so that any head or score can be fitted without them."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -11,6 +12,8 @@ from clip_voso.detect.parts import Part
 from clip_voso.detect.statistics import ClassStatistics
 
 MOST_EXAMPLES = 50_000
+MOST_VALUES = 2**26  # In all examples together: 134 MB of a file
+MOST_REJECTS = 2048
 ROWS_PER_UPDATE = 4096  # An update touches the whole scatter matrix, however few its rows.
 
 
@@ -19,12 +22,17 @@ class Examples(Part, kind="examples"):
 
     on_host = True
 
-    features: tuple[Tensor, ...]  # [images, dim] for each encoder
+    features: tuple[Tensor, ...]  # [images, dim] for each of the head's inputs
     labels: Tensor
     digests: Tensor  # Hashes of the images' bytes
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def room(self) -> int:
+        """How many such examples a memory holds."""
+        return min(MOST_EXAMPLES, MOST_VALUES // sum(column.shape[1] for column in self.features))
 
     @classmethod
     def joined(cls, pieces: list[Self]) -> Self:
@@ -60,6 +68,7 @@ class Memory(Part, kind="memory"):
     statistics: ClassStatistics  # Of every image, under the first encoder
     examples: Examples | None  # A bounded sample of them, in their order of arrival
     digests: Tensor  # Of every image
+    rejects: Examples | None = None  # A bounded sample of the images to reject, whose labels mean nothing
 
     @classmethod
     def of(cls, batches: Iterable[Examples], classes: int, earlier: "Memory | None" = None) -> "Memory | None":
@@ -72,13 +81,25 @@ class Memory(Part, kind="memory"):
             statistics = statistics.including(block.features[0], block.labels)
             digests.append(block.digests)
             sample.append(block.rounded())
-            if sum(map(len, sample)) > 1.25 * MOST_EXAMPLES:
-                sample = [Examples.joined(sample).at_most(MOST_EXAMPLES)]
+            if sum(map(len, sample)) > 1.25 * block.room:
+                sample = [Examples.joined(sample).at_most(block.room)]
         if statistics is None:
             return None
         has_sample = earlier is None or earlier.examples is not None  # New images alone would misstate the old.
-        examples = Examples.joined(sample).at_most(MOST_EXAMPLES) if has_sample else None
-        return cls(statistics=statistics, examples=examples, digests=torch.cat(digests).unique())
+        examples = Examples.joined(sample).at_most(sample[-1].room) if has_sample else None
+        return cls(
+            statistics=statistics,
+            examples=examples,
+            digests=torch.cat(digests).unique(),
+            rejects=earlier and earlier.rejects,
+        )
+
+    def with_rejects(self, batches: Iterable[Examples]) -> "Memory":
+        rejects, digests = self.rejects, [self.digests]
+        for block in _blocks(batches):
+            rejects = Examples.joined([*([rejects] if rejects else []), block.rounded()]).at_most(MOST_REJECTS)
+            digests.append(block.digests)
+        return replace(self, rejects=rejects, digests=torch.cat(digests).unique())
 
     def for_classes(self, rows: Tensor) -> "Memory":
         """The classes at `rows`, in that order. The images of any others are forgotten, as far as they are known."""
@@ -90,7 +111,7 @@ class Memory(Part, kind="memory"):
             kept = (labels >= 0) | (len(rows) == len(self.statistics.counts))
             digests = digests[~torch.isin(digests, examples.digests[~kept])]
             examples = Examples(features=examples.features, labels=labels, digests=examples.digests).take(kept)
-        return Memory(statistics=statistics, examples=examples or None, digests=digests)
+        return replace(self, statistics=statistics, examples=examples or None, digests=digests)
 
 
 def _blocks(batches: Iterable[Examples]) -> Iterator[Examples]:

@@ -11,7 +11,10 @@ from clip_voso.detect.parts import Part
 
 
 class Threshold(Part, kind="threshold"):
-    """Scores at or above `value` are in-distribution. It was the `rank`-th lowest of `images` ID scores."""
+    """Scores at or above `value` are in-distribution. It was the `rank`-th lowest of `images` ID scores.
+
+    A `rank` of 0 marks a rough one, which rests on too few scores, and so partly on assumptions.
+    """
 
     value: float
     accept: float
@@ -44,11 +47,21 @@ class Threshold(Part, kind="threshold"):
 
         if self.reject:
             return share_interval(self.images - self.rank, self.images)
+        if not self.rank:  # It lies below the lowest score, if there is any.
+            return 0.05 ** (1 / self.images) if self.images else 0.0, 1.0
         low, high = beta.interval(0.95, self.images + 1 - self.rank, self.rank)
         return float(low), float(high)
 
     def __str__(self) -> str:
         low, high = self.interval()
+        if not self.rank and not self.reject:
+            basis = (
+                f"only {self.images} held-out images" if self.images else "a prior, as no class has an image to spare"
+            )
+            return (
+                f"rough threshold {self.value:.6g} for {100 * self.accept:g}% acceptance, from {basis} "
+                f"(the true rate may be as low as {low:.0%}); `learn` more images, or `calibrate` it"
+            )
         aim = f"for {100 * self.accept:g}% acceptance"
         if self.reject:
             aim = f"to reject {100 * self.reject:g}% of unknown images; it accepts {self.accept:.1%} of known ones"
@@ -67,6 +80,8 @@ class Threshold(Part, kind="threshold"):
 
     def is_far_exceeded(self, rejected: int, images: int) -> bool:
         """Whether a batch is rejected three times as often as promised, and not by chance."""
+        if not self.images:  # A prior promises nothing.
+            return False
         promised = max(1 - self.accept, 1 / (self.images + 1))
         deviation = math.sqrt(images * promised * (1 - promised) * (1 + images / self.images))
         return rejected > max(min(3 * promised, (1 + promised) / 2) * images, promised * images + 4 * deviation, 4)

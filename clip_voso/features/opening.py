@@ -34,3 +34,12 @@ def open_identified(
     from clip_voso.features.timm_model import open_timm_encoder
 
     return open_timm_encoder(place, preprocess, runtime)
+
+
+def with_second_encoder(first: Encoder, name: str | None) -> tuple[Encoder, ...]:
+    """`first`, and the timm model `name` on the same pixels unless that is "none"."""
+    if name is None or name.lower() == "none":
+        return (first,)
+    from clip_voso.features.timm_model import open_timm_encoder
+
+    return first, open_timm_encoder(name, first.preprocess, first.runtime)

@@ -1,5 +1,6 @@
 """The first and last steps of every training run, whatever it trains: choosing images, and calibrating."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -28,8 +29,16 @@ PARTS_SAMPLED = 64
 
 
 def choose_images(
-    run: Run, recipe: TrainingRecipe, train: Source, val: Source | None, classes: ClassList | None
+    run: Run,
+    recipe: TrainingRecipe,
+    train: Source,
+    val: Source | None,
+    classes: ClassList | None,
+    *,
+    cross_fitted: bool = False,
+    fewest_classes: int = 2,
 ) -> Selection:
+    """A `cross_fitted` detector needs no images held out."""
     if classes:
         classes.check(train)
     selection = select_images(
@@ -39,8 +48,9 @@ def choose_images(
         run.scratch,
         seed=recipe.seed,
         shots=recipe.shots,
-        hold_out=0 if val else recipe.calibration_images,
+        hold_out=0 if val or cross_fitted else recipe.calibration_images,
         fewest_held_out=images_needed(recipe.accept),
+        fewest_classes=fewest_classes,
     )
     if val:
         selection.classes.check(val, unlabelled_ok=True)
@@ -79,6 +89,10 @@ def finish(
     images = detector.held_out_images(held_out, cache)
     if len(scores := images.scores) >= images_needed(accept):
         detector = detector.calibrated_on(images, accept)
+    elif detector.cross_fit:
+        if held_out.parts:
+            warn(f"{held_out.name} has only {len(scores)} images for a threshold, so the training images set it")
+        detector = detector.cross_calibrated(accept)
     else:
         warn(
             f"no threshold: {100 * accept:g}% acceptance needs at least {images_needed(accept)} held-out images, and "
@@ -87,6 +101,10 @@ def finish(
     if run.runtime.is_main:
         detector.save(run.output / file)
     say(f"saved {run.folder / file}")
+    if detector.cross_fit and len(detector.classes) > 1 and (accuracy := detector.cross_fit.accuracy) is not None:
+        say(f"held-out accuracy {accuracy:.1%}, over {len(detector.cross_fit.known_scores)} cross-fitted images")
+    if file == DETECTOR_FILE:
+        say(f"next: clip-voso score YOUR_IMAGES --detector {shlex.quote(str(run.folder))} --out scores.csv")
     return detector
 
 

@@ -11,12 +11,14 @@ SCORES = {
     "mcm": "text:Mcm",
     "gl-mcm": "text:GlobalLocalMcm",
     "neglabel": "text:NegLabel",
+    "csp": "text:Csp",
     "mahalanobis": "distances:Mahalanobis",
     "rmd": "relative_mahalanobis:RelativeMahalanobis",
     "knn": "distances:NearestNeighbour",
     "react": "activations:React",
     "ash": "activations:Ash",
     "blend": "blend:Blend",
+    "witnesses": "witnesses:BestVote",
 }
 OWN_SCORE = "voso"  # Stands for the score that goes with a trained detector's head.
 SCORE_NAMES = OWN_SCORE, *SCORES

@@ -63,3 +63,15 @@ class NegLabel(Score, kind="neglabel"):
     def __call__(self, evidence: Evidence) -> Tensor:
         known = (self.scale * evidence.features @ self.class_embeddings.T).logsumexp(dim=-1, keepdim=True)
         return wide(known - group_logits(evidence.features, self.negatives, self.scale)).sigmoid().mean(dim=-1)
+
+
+class Csp(NegLabel, kind="csp"):
+    """NegLabel on the conjugated semantic pool (Chen et al. 2024), with one template where they average several."""
+
+    def fit(self, knowledge: Knowledge, head: Head) -> Self:
+        from clip_voso.features.clip.vocabulary import CLASS_TEMPLATE, mine_conjugated
+
+        text, tower, nice = knowledge.text, knowledge.tower, knowledge.words.nice_embeddings
+        own = tower.embed_templates(text.own_words, [CLASS_TEMPLATE]) if text.own_words else None
+        negatives = mine_conjugated(tower, nice, own, text.vocabulary_share)
+        return replace(super().fit(knowledge, head), negatives=negatives)

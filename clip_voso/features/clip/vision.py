@@ -113,4 +113,4 @@ def open_clip_encoder(spec: str | Path, runtime: Runtime) -> ClipEncoder:
 
 def class_directions(class_embeddings: Tensor) -> Tensor:
     """What sets each class's text apart from the others: the directions that saliency is taken along."""
-    return class_embeddings - class_embeddings.mean(dim=0)
+    return class_embeddings - class_embeddings.mean(dim=0) if len(class_embeddings) > 1 else class_embeddings

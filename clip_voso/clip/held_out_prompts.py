@@ -1,0 +1,33 @@
+"""Prompts that have each missed a part of the training images, so that those can judge the real prompt fairly."""
+
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+
+from clip_voso.base.console import progress
+from clip_voso.clip.batches import Batch, Plan
+from clip_voso.clip.trainer import PromptTrainer, learning_rate
+from clip_voso.detect.witnesses.names import prompt_folds
+
+FOLDS = 3
+TOO_MANY_TO_MEMORISE = 1000  # For one shared context
+
+
+def held_out_contexts(
+    learned: Tensor,
+    start: Callable[[], PromptTrainer],
+    batches: Callable[[int], Iterator[Batch]],
+    plan: Plan,
+    digests: Tensor,
+) -> list[Tensor]:
+    """A context for each fold, trained as the `learned` one was. With many images, that one serves for all."""
+    if plan.images >= TOO_MANY_TO_MEMORISE and not plan.recipe.per_class_context:
+        return [learned]
+    trainers, folds = [start() for _ in range(FOLDS)], prompt_folds(digests, FOLDS)
+    with progress("cross-fitting the prompt", plan.steps) as advance:
+        for step, batch in enumerate(batches(0)):
+            for fold, trainer in enumerate(trainers):
+                if (kept := folds[plan.rows(step).images] != fold).any():
+                    trainer.step({name: rows[kept] for name, rows in batch.items()}, learning_rate(step, plan))
+            advance(1)
+    return [trainer.context.detach() for trainer in trainers]

@@ -1,0 +1,1 @@
+"""The default head's witnesses, and how they are cross-fitted and weighed. docs/method.md has the reasoning."""

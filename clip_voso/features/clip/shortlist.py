@@ -1,0 +1,61 @@
+"""The default detector's words, found by embedding a few thousand of the vocabulary's eighty.
+
+Every 28th noun is a guide, and a packaged index names the guide that each other noun is most like. The guides are
+embedded first, and then only the nouns whose guides lie near a class. The index merely decides where to look: every
+embedding that is used comes from the backbone at hand.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from clip_voso.features.clip import vocabulary
+from clip_voso.features.clip.text import TextTower
+from clip_voso.features.clip.vocabulary import CLASS_TEMPLATE, embed_cached, evenly, grouped
+
+NOUNS_PER_GUIDE = 28
+PHRASES = 2048
+FAR_SHARE = 0.2
+RIVALS_OF_ANY_LIST, RIVALS_PER_CLASS, MOST_RIVALS = 1024, 32, 4096
+
+
+def all_nouns() -> list[str]:
+    return vocabulary.packaged_words("nouns") + vocabulary.packaged_words("animals-and-food")
+
+
+def embed_words(tower: TextTower, words: Sequence[str], kind: str) -> Tensor:
+    return embed_cached(tower, [CLASS_TEMPLATE.replace("{}", word) for word in words], kind)
+
+
+def far_words(tower: TextTower, classes: Tensor, own: Sequence[str] = (), share: float = 1.0) -> Tensor:
+    """Negative labels [groups, words, dim]: the nouns and phrases least like `classes`, and the user's `own`."""
+    rows, guides = _guides(tower, share)
+    nouns = guides[torch.from_numpy(rows < len(vocabulary.packaged_words("nouns")))]  # NegLabel has no animals.
+    adjectives = vocabulary.packaged_words("adjectives")
+    phrases = [vocabulary.phrase(adjectives[row]) for row in evenly(len(adjectives), share * PHRASES)]
+    pools = nouns, embed_words(tower, phrases, "phrases")
+    kept = [vocabulary.farthest(words, classes, FAR_SHARE) for words in pools]
+    return grouped(torch.cat(kept), embed_words(tower, own, "your words") if own else None)
+
+
+def rival_words(tower: TextTower, classes: Tensor, own: Sequence[str] = (), share: float = 1.0) -> Tensor:
+    """Embeddings [words, dim] of what a near miss would be called, and of the user's `own` words."""
+    nouns, (rows, guides) = all_nouns(), _guides(tower, share)
+    usual = guides.mean(dim=0)
+    closeness = F.normalize(guides - usual, dim=1) @ F.normalize(classes - usual, dim=1).T
+    places = np.full(len(nouns), len(rows))  # Every class gets its nearest guide before any gets its second.
+    places[rows] = closeness.argsort(dim=0, descending=True, stable=True).argsort(dim=0).amin(dim=1).cpu().numpy()
+    guide_rows = np.array(vocabulary.packaged_words("guides"), dtype=np.int64) * NOUNS_PER_GUIDE
+    count = share * min(RIVALS_OF_ANY_LIST + RIVALS_PER_CLASS * len(classes), MOST_RIVALS)
+    chosen = np.sort(places[guide_rows].argsort(kind="stable")[: max(8, round(count))])
+    return embed_words(tower, [*(nouns[row] for row in chosen), *own], "rival words")
+
+
+def _guides(tower: TextTower, share: float) -> tuple[np.ndarray, Tensor]:
+    nouns = all_nouns()
+    rows = np.arange(0, len(nouns), NOUNS_PER_GUIDE)
+    rows = rows[evenly(len(rows), share * len(rows))]
+    return rows, embed_words(tower, [nouns[row] for row in rows], "nouns")
