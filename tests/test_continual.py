@@ -63,7 +63,9 @@ def test_one_image_a_class_gives_the_nearest_mean():
     )
 
 
-def test_learn_in_steps_equals_learning_at_once_and_counts_nothing_twice(backbone, second_encoder, data, tmp_path, capsys):
+def test_learn_in_steps_equals_learning_at_once_and_counts_nothing_twice(
+    backbone, second_encoder, data, tmp_path, capsys
+):
     model = "--backbone", backbone, "--second-encoder", second_encoder, "--precision", "fp32"
     cli("learn", data / "train", *model, "--val", data / "test", "--out", tmp_path / "three")
     before = (tmp_path / "three").read_bytes()
@@ -78,7 +80,7 @@ def test_learn_in_steps_equals_learning_at_once_and_counts_nothing_twice(backbon
     whole = Detector.streaming(backbone, second_encoder=second_encoder, precision="fp32")
     whole.partial_fit(paths, [path.parent.name for path in paths])
     stepwise = Detector.load(tmp_path / "five")
-    assert stepwise.classes.ids == whole.classes.ids 
+    assert stepwise.classes.ids == whole.classes.ids
     assert stepwise.threshold.value == pytest.approx(whole.threshold.value, abs=0.05) and whole.threshold.images == 92
     assert stepwise.knowledge.statistics.counts.tolist() == [24, 24, 24, 10, 10]
     torch.testing.assert_close(

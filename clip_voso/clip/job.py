@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from clip_voso.base.console import say, warn
+from clip_voso.base.defaults import DEFAULT_SECOND_ENCODER
 from clip_voso.base.errors import VosoError
 from clip_voso.base.plugins import find
 from clip_voso.base.runtime import Runtime
@@ -65,6 +66,8 @@ def train_prompt(
         raise VosoError(f"neither this recipe's loss nor the score {score.name} reads --negative-words")
     if reject and not recipe.weighs_witnesses:
         raise VosoError("only the witnesses of the default recipe's image head read --reject")
+    if not recipe.weighs_witnesses and recipe.second_encoder not in ("none", DEFAULT_SECOND_ENCODER):
+        warn("this recipe is pure CLIP, so it leaves the second encoder out")
     text = ClassText(
         name_position=recipe.name_position,
         templates=(recipe.template,),

@@ -96,8 +96,6 @@ class PromptRecipe(TrainingRecipe):
             raise VosoError("a random context needs a context_length")
         if self.score == "voso" and not self.image_head:
             raise VosoError("the score voso needs the image head; choose another, such as --score neglabel")
-        if not self.weighs_witnesses and self.second_encoder not in ("none", DEFAULT_SECOND_ENCODER):
-            raise VosoError("only the witnesses of the image head read a second encoder; pass --second-encoder none")
         if "{}" not in self.template:
             raise VosoError(f"the template {self.template!r} needs a {{}} for the class name")
 

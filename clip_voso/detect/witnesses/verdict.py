@@ -37,7 +37,9 @@ class CrossFit(Part, kind="cross-fit"):
     def held_out(self, examples: Examples) -> HeldOut:
         rows = self.scores.isfinite()
         judged = examples.take(rows)
-        return HeldOut(features=judged.features, scores=self.scores[rows].double(), digests=judged.digests, folds=self.folds[rows])
+        return HeldOut(
+            features=judged.features, scores=self.scores[rows].double(), digests=judged.digests, folds=self.folds[rows]
+        )
 
     def threshold(self, accept: float) -> Threshold:
         known, unknown = self.known_scores, self.unknown_scores[self.unknown_scores.isfinite()].double().numpy()
