@@ -44,7 +44,9 @@ def train(
             Runtime.of(device, precision),
             val=None if val is None else as_source(val, argument="val", split="val"),
             reject=None if reject is None else as_source(reject, argument="reject"),
-            classes=None if classes is None else load_classes(classes, fewest_classes=1 if resolved.weighs_witnesses else 2),
+            classes=None
+            if classes is None
+            else load_classes(classes, fewest_classes=1 if resolved.weighs_witnesses else 2),
             bank=Path(bank) if bank else None,
             overwrite=overwrite,
             log_with=log_with,
