@@ -13,8 +13,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from clip_voso.base.defaults import DEFAULT_SECOND_ENCODER
 from clip_voso.base.runtime import Runtime
 from clip_voso.cli.main import main
+from clip_voso.features import timm_model
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue_jay": (30, 60, 220), "green_frog": (40, 200, 60), "red_fox": (220, 40, 30)}
@@ -112,8 +114,15 @@ def launch(*words, processes=2, **options):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def isolated(tmp_path_factory):
+def isolated(tmp_path_factory, second_encoder):
+    """With a cache of its own, and a tiny model in the place of the default second encoder."""
+    opened = timm_model.open_timm_encoder
+
+    def open_tiny(name, *more):
+        return opened(second_encoder if name == DEFAULT_SECOND_ENCODER else name, *more)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timm_model, "open_timm_encoder", open_tiny)
         patch.setenv("CLIP_VOSO_CACHE", str(tmp_path_factory.mktemp("cache")))
         torch.set_num_threads(1)  # Tiny models only lose time to more.
         yield

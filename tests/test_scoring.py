@@ -117,8 +117,7 @@ def test_calibrate_leaves_out_training_images(run, data, paths, tmp_path):
     cli("calibrate", data / "test", "--detector", run, "--score", "mcm", "--accept", 0.8, "--out", tmp_path / "d")
     detector = Detector.load(tmp_path / "d")
     assert detector.score.name == "mcm" and sum(p.is_id for p in detector.predict(paths)) == 36 - 6
-    cli("calibrate", data / "train", "--detector", run, "--out", tmp_path / "held-out")
-    assert Detector.load(tmp_path / "held-out").threshold.images == Detector.load(run).threshold.images < 72
+    assert "there are 0" in refused("calibrate", data / "train", "--detector", run, "--out", tmp_path / "e")
     assert "at least 99" in refused(
         "calibrate", data / "test", "--detector", run, "--accept", 0.99, "--out", tmp_path / "e"
     )

@@ -1,5 +1,6 @@
 import shutil
 import tomllib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ def context_of(run):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of rows that each view was encoded for."""
-    counts = dict.fromkeys(("clean", "patches", "masked", "mixed"), 0)
+    counts = defaultdict(int)
     original = ViewMaker._encode
 
     def counting(self, rows, views, loaded):
@@ -45,7 +46,7 @@ def test_a_run_learns_and_records_itself(run):
     ]
     detector = Detector.load(run)
     assert detector.classes.names == ("blue jay", "green frog", "red fox")
-    assert detector.threshold.images + detector.provenance.images == 72
+    assert detector.threshold.images == detector.provenance.images == 72
 
 
 def test_the_saved_recipe_repeats_the_run(run, data, tmp_path):
@@ -63,7 +64,7 @@ def test_shards_in_any_order_give_the_folders_prompt(run, quick, data, tmp_path)
 def test_every_recipe_trains(recipe, quick, data, tmp_path):
     cli("train", *quick, "--recipe", recipe, "--shots", 4, "--batch-size", 12, "--out", tmp_path)
     detector = Detector.load(tmp_path)
-    assert detector.provenance.images == 12 and detector.threshold.images == 60
+    assert detector.provenance.images == 12 and detector.threshold.images == (12 if recipe == "voso" else 60)
     assert len(set(losses_of(tmp_path))) == 6
     assert detector.predict(data / "test/red_fox/00.png")[0].is_id in (True, False)
 
@@ -141,9 +142,9 @@ def test_val_sets_the_threshold_and_all_images_train(quick, data, tmp_path):
     assert (detector.provenance.images, detector.threshold.images) == (72, 36)
 
 
-def test_two_classes_and_one_shot_train_without_a_threshold(quick, tmp_path, capsys):
+def test_a_baseline_with_one_shot_trains_without_a_threshold(quick, tmp_path, capsys):
     images = make_images(tmp_path / "two", dict(list(COLOURS.items())[:2]), 1, seed=0)
-    cli("train", *quick, "--train", images, "--out", tmp_path / "run")
+    cli("train", *quick, "--recipe", "coop-fast", "--train", images, "--out", tmp_path / "run")
     assert "needs at least 19 held-out images" in capsys.readouterr().err
     assert Detector.load(tmp_path / "run").predict(images / "blue_jay/00.png")[0].is_id is NO_VERDICT
 
@@ -152,9 +153,9 @@ def test_an_unreadable_image_is_named_and_replaced(quick, data, tmp_path, capsys
     images = shutil.copytree(data / "train", tmp_path / "images")
     for number in range(20):
         (images / f"red_fox/{number:02d}.png").write_bytes(b"\x89PNG broken")
-    cli("train", *quick, "--train", images, "--shots", 3, "--out", tmp_path / "run")
+    cli("train", *quick, "--train", images, "--shots", 4, "--out", tmp_path / "run")
     provenance = Detector.load(tmp_path / "run").provenance
-    assert (provenance.images, provenance.unreadable) == (9, 20)
+    assert (provenance.images, provenance.unreadable) == (12, 20)
     assert "cannot read red_fox/07.png" in capsys.readouterr().err
 
 
@@ -175,7 +176,11 @@ def test_bad_input_is_refused_before_any_encoding(run, quick, data, tmp_path, en
     assert "may not name code" in message("--recipe", file("code.toml", 'loss = "os:abort"'))
     assert "learning_rate must be greater than 0" in message("--learning-rate", 0)
     assert "'red_fox' is not among" in message("--classes", file("two.txt", "blue jay\ngreen frog\n"))
-    assert "single class" in message("--train", make_images(tmp_path / "one", {"a": (0, 0, 0)}, 2, 0))
+    one = make_images(tmp_path / "one", {"a": (0, 0, 0)}, 2, 0)
+    assert "single class" in message("--train", one, "--recipe", "coop-fast")
+    assert "read --reject" in message("--reject", data / "ood", "--recipe", "coop-fast")
+    assert "nowhere: no such file or folder" in message("--reject", tmp_path / "nowhere")
+    assert "cannot load the second encoder" in message("--second-encoder", "no_such_model")
     assert "unlabelled" in message("--train", data / "train/red_fox")
     numbered = file("list.txt", "".join(f"{data}/train/{name}/00.png {n}\n" for n, name in enumerate(COLOURS)))
     assert "integer labels but no class names" in message("--train", numbered)
