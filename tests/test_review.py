@@ -38,8 +38,9 @@ def picture(entry):
 
 
 @pytest.mark.parametrize("flags", [(), ("--adapt",)])
-def test_the_page_holds_each_image_once_with_the_verdict_of_score(run, inbox, tmp_path, flags):
-    command = inbox, "--detector", run, *flags, "--out"
+def test_the_page_holds_each_image_once_with_the_verdict_of_score(run, data, inbox, tmp_path, flags):
+    cli("calibrate", data / "test", "--detector", run, "--out", tmp_path / "calibrated")
+    command = inbox, "--detector", tmp_path / "calibrated", *flags, "--out"
     cli("review", *command, tmp_path)
     cli("score", *command, tmp_path / "scores.csv")
     scored = {row["key"]: row for row in rows_of(tmp_path / "scores.csv") if row["is_id"]}

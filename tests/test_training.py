@@ -153,9 +153,9 @@ def test_an_unreadable_image_is_named_and_replaced(quick, data, tmp_path, capsys
     images = shutil.copytree(data / "train", tmp_path / "images")
     for number in range(20):
         (images / f"red_fox/{number:02d}.png").write_bytes(b"\x89PNG broken")
-    cli("train", *quick, "--train", images, "--shots", 4, "--out", tmp_path / "run")
+    cli("train", *quick, "--train", images, "--recipe", "coop-fast", "--shots", 3, "--out", tmp_path / "run")
     provenance = Detector.load(tmp_path / "run").provenance
-    assert (provenance.images, provenance.unreadable) == (12, 20)
+    assert (provenance.images, provenance.unreadable) == (9, 20)
     assert "cannot read red_fox/07.png" in capsys.readouterr().err
 
 

@@ -430,7 +430,9 @@ class Detector:
         if len(self.classes) and not self.knowledge.class_text and not self.knowledge.memory:
             raise VosoError("this detector has no statistics of its classes; call `fit` on their images first")
         specs, knowledge = self.head.inputs(self.encoders), None
-        if images is not None or reject is None:
+        if images is None and reject is None:
+            raise VosoError("give `images` to learn, or some to `reject`")
+        if images is not None:
             if labels is None and isinstance(images, str | os.PathLike):
                 source = open_labelled(os.fspath(images), self.classes)
             else:

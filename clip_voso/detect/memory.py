@@ -91,7 +91,7 @@ class Memory(Part, kind="memory"):
             statistics=statistics,
             examples=examples,
             digests=torch.cat(digests).unique(),
-            rejects=earlier and earlier.rejects,
+            rejects=earlier.rejects if earlier else None,
         )
 
     def with_rejects(self, batches: Iterable[Examples]) -> "Memory":

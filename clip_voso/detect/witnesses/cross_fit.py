@@ -29,7 +29,8 @@ class Hearing(NamedTuple):
 
 def cross_examine(whole: Jury, examples: Examples, folds: Tensor) -> Hearing:
     """Leaving a class out needs no further fit, since all that it adds to the others is a share of the covariance."""
-    order, pieces = [], []
+    order: list[Tensor] = []
+    pieces: list[Hearing] = []
     for fold in folds.unique():
         rows = (folds == fold).nonzero()[:, 0]
         order.append(rows)

@@ -54,7 +54,7 @@ def _by_class(labels: Tensor) -> list[Tensor]:
 
 def _close_pairs(points: Tensor, limit: float) -> Iterator[tuple[float, int, int]]:
     """Closest first. A large class is cut into slabs, so that the work grows only as fast as it does."""
-    pairs = []
+    pairs: list[tuple[float, int, int]] = []
     for slab in (points @ points[0]).argsort(stable=True).split(ROWS_COMPARED):
         nearest = torch.cdist(points[slab], points[slab]).square().topk(min(len(slab), LARGEST_BURST), largest=False)
         one, place = (nearest.values < limit).nonzero().T

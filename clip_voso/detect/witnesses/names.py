@@ -9,7 +9,6 @@ from torch import Tensor
 
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.parts import Part
-from clip_voso.detect.scores.text import unknown_logit
 
 LEAST_SKILL = 0.25  # Of the way from chance to perfect accuracy
 
@@ -68,7 +67,7 @@ class NameWitness(Part, kind="names"):
             folds = prompt_folds(digests, len(self.held_out))
             learned = (scaled @ self.held_out.mT)[folds, torch.arange(len(folds))]
         near = (scaled @ self.rivals.T).logsumexp(dim=-1, keepdim=True)
-        far = unknown_logit(features, self.negatives, self.scale)[:, None]
+        far = (scaled @ self.negatives.mT).logsumexp(dim=-1).mean(dim=0)[:, None]
         return torch.stack([scaled @ self.plain.T - near, learned - near, scaled @ self.nice.T - far], dim=-1)
 
 
