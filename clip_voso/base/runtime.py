@@ -38,7 +38,8 @@ def best_precision(device: torch.device) -> str:
 
 def best_floats(device: torch.device) -> str:
     """What runs beside int8, and in its place where a model is trained."""
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    has_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "bf16" if has_avx512 and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 @dataclass(frozen=True)

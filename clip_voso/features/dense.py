@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Activation = Literal["none", "gelu", "swish"]
+Input = Literal["any", "normed", "activated"]
 ACTIVATIONS = {"none": lambda x: x, "gelu": F.gelu, "swish": F.silu}
 NARROWEST = 128  # Below this width, rounding the input costs more than integers save.
 NORMED_STEP = 4.5 / 127  # Of a standard normal's values, 7 in a million lie beyond 4.5.
+LOWEST_ACTIVATION = -0.279  # SiLU's; GELU's is -0.17.
 CALLS_BEFORE_PACKING = 32  # The kernel's own weight layout is a little faster, but short jobs would not earn it back.
 LEAST_COSINE = 0.99
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
@@ -35,7 +37,8 @@ class Dense(nn.Module):
 class Int8Dense(nn.Module):
     """Weights have a scale for each output, and inputs a range for each token: a few tokens are huge.
 
-    A `normed` input is close to standard normal, so one fixed scale serves, and the kernel does all the rest.
+    A "normed" input is close to standard normal, so one fixed scale serves, and the kernel does all the rest.
+    An "activated" one has a known floor, and is overwritten.
     """
 
     codes: Tensor  # [inputs, outputs]
@@ -43,12 +46,12 @@ class Int8Dense(nn.Module):
     sums: Tensor  # Of each output's weights
     bias: Tensor
 
-    def __init__(self, codes: Tensor, scales: Tensor, sums: Tensor, bias: Tensor, normed: bool = False) -> None:
+    def __init__(self, codes: Tensor, scales: Tensor, sums: Tensor, bias: Tensor, takes: Input = "any") -> None:
         super().__init__()
         for name, tensor in {"codes": codes, "scales": scales, "sums": sums, "bias": bias}.items():
             self.register_buffer(name, tensor)
         self.register_buffer("zero_points", torch.zeros(len(scales), dtype=torch.long))
-        self.normed, self._calls, self._packed = normed, 0, None
+        self.takes, self._calls, self._packed = takes, 0, None
 
     @property
     def weight(self) -> Tensor:
@@ -57,13 +60,17 @@ class Int8Dense(nn.Module):
     def forward(self, x: Tensor, activation: Activation = "none") -> Tensor:
         if x.requires_grad:  # Rounding has no gradient.
             return ACTIVATIONS[activation](F.linear(x.float(), self.weight, self.bias)).to(x.dtype)
-        if self.normed:
+        if self.takes == "normed":
             codes = (x * (1 / NORMED_STEP)).clamp_(-127, 127).round_()
             return self._product(codes, NORMED_STEP, self.bias, activation)
-        wide = x.float()
-        low, high = wide.amin(dim=-1, keepdim=True), wide.amax(dim=-1, keepdim=True)
+        is_activated = self.takes == "activated"
+        wide = x if is_activated else x.to(torch.float32, copy=True)
+        low, high = (
+            LOWEST_ACTIVATION if is_activated else wide.amin(dim=-1, keepdim=True),
+            wide.amax(dim=-1, keepdim=True),
+        )
         middle, step = (high + low) / 2, ((high - low) / 254).clamp_min(1e-12)
-        product = self._product((wide - middle).div_(step).round_(), 1.0, None, "none")
+        product = self._product(wide.sub_(middle).mul_(1 / step).round_(), 1.0, None, "none")
         return ACTIVATIONS[activation](torch.addcmul(self.bias, middle, self.sums).addcmul_(product, step)).to(x.dtype)
 
     def _product(self, codes: Tensor, step: float, bias: Tensor | None, activation: Activation) -> Tensor:
@@ -112,7 +119,7 @@ def quantise_linears(model: nn.Module, encode: Callable[[Tensor], Tensor], size:
     for name, layer in wide.items():
         weight = layer.weight.float()
         bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.float()
-        model.set_submodule(name, Int8Dense(**quantised(weight, bias), normed=False).to(device))
+        model.set_submodule(name, Int8Dense(**quantised(weight, bias), takes="any").to(device))
     try:
         is_close = bool((encode(pictures) * before).sum(dim=-1).min() >= LEAST_COSINE)
     except (RuntimeError, AttributeError):  # The model reaches into its layers.

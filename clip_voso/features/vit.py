@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from clip_voso.base.cores import map_on_cores
 from clip_voso.base.runtime import Runtime
-from clip_voso.features.dense import Activation, Dense, Int8Dense, is_plain_cpu_work
+from clip_voso.features.dense import Activation, Dense, Input, Int8Dense, is_plain_cpu_work
 from clip_voso.features.encoder import Encoded
 
+BLOCK_LAYERS: dict[str, Input] = {"qkv": "normed", "out": "any", "up": "normed", "down": "activated"}
 SALIENCY_BLOCKS = 4
 VALUES_PER_TASK = 200_000  # Tokens times width. So few stay in a core's cache: one image of a ViT-B.
 CENTRE_SPREAD = 0.12  # The deviation of the pooling window, as a share of the side
@@ -40,17 +41,19 @@ class Vit(nn.Module):
         super().__init__()
         self.layout, self.attention_dtype = layout, runtime.dtype
 
-        def layer(name: str, normed: bool = False) -> Any:
+        def layer(name: str, takes: Input = "any") -> Any:
             own = {key.removeprefix(f"{name}."): value for key, value in tensors.items() if key.startswith(f"{name}.")}
-            return Int8Dense(**own, normed=normed) if "codes" in own else Dense(**own) if own else None
+            return Int8Dense(**own, takes=takes) if "codes" in own else Dense(**own) if own else None
 
         self.embed, self.entry, self.middle, self.exit = map(layer, ("embed", "entry", "middle", "exit"))
         self.blocks: Any = nn.ModuleList(
-            nn.ModuleDict({name: layer(f"{n}.{name}", name in ("qkv", "up")) for name in ("qkv", "out", "up", "down")})
+            nn.ModuleDict({name: layer(f"{n}.{name}", takes) for name, takes in BLOCK_LAYERS.items()})
             for n in range(layout.depth)
         )
         self.register_buffer("places", tensors["places"])
         self.register_buffer("window", _centre_window(layout.grid))
+        # Once glibc has freed a block this large, it keeps smaller ones. Else page faults take a third of the time.
+        torch.empty(30 << 20, dtype=torch.uint8)
         self._run = torch.compile(self.run) if runtime.compile and runtime.precision != "int8" else None
 
     def forward(
@@ -87,9 +90,8 @@ class Vit(nn.Module):
             normed, remaining = self._norm(x), layout.depth - number
             if number == layout.middle:
                 middle = self.middle(normed[:, 0])
-            q, k, v = (
-                block.qkv(normed).to(self.attention_dtype).unflatten(-1, (3, layout.heads, -1)).permute(2, 0, 3, 1, 4)
-            )
+            qkv = block.qkv(normed).unflatten(-1, (3, layout.heads, -1)).permute(2, 0, 3, 1, 4)
+            q, k, v = qkv.to(self.attention_dtype, memory_format=torch.contiguous_format)
             if directions is not None and remaining <= SALIENCY_BLOCKS:
                 attention = (q[:, :, :1] @ k.mT).float().softmax(dim=-1)[:, :, 0]
                 per_head = (readout @ block.out.weight.float()).view(len(x), layout.heads, -1, 1)
