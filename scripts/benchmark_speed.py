@@ -19,6 +19,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from timing import describe, side_by_side, vit_b16
 
+from clip_voso.base.defaults import DEFAULT_BACKBONE
 from clip_voso.base.runtime import Runtime
 from clip_voso.clip.bank import open_bank
 from clip_voso.clip.batches import Plan
@@ -135,15 +136,16 @@ def main():
     parser.add_argument("--images", type=int, default=8, help="of each kind; a GPU wants thousands")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--random-weights", action="store_true")
     args = parser.parse_args()
 
     describe(runtime := Runtime.single(args.precision, compile=args.compile))
-    backbone = vit_b16(args.random_weights)
+    backbone = vit_b16(random_weights=False)
     stock = copy.deepcopy(backbone.model).to(runtime.device)
     text_step(backbone, stock, runtime)
     detector = Detector.from_text(
-        Knowledge((ClipEncoder(backbone, runtime),), imagenet(), ClassText()), "mcm", Provenance(learner="zero-shot")
+        Knowledge((ClipEncoder(DEFAULT_BACKBONE, runtime),), imagenet(), ClassText()),
+        "mcm",
+        Provenance(learner="zero-shot"),
     )
     known, unknown = (
         sorted(open_source(spec).samples(), key=lambda sample: lot(0, sample.key))[: args.images]
