@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clip_voso.api.evaluation import evaluate as evaluate
+    from clip_voso.api.learning import learn as learn
     from clip_voso.api.reviewing import review as review
     from clip_voso.api.sorting import sort as sort
     from clip_voso.api.training import train as train
@@ -31,6 +32,7 @@ _HOMES = {
     "VosoError": "base.errors",
     "VosoSettings": "voso.settings",
     "evaluate": "api.evaluation",
+    "learn": "api.learning",
     "make_outliers": "voso.outliers",
     "needs": "base.plugins",
     "review": "api.reviewing",

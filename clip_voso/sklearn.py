@@ -44,7 +44,12 @@ class OpenSetClassifier(ClassifierMixin, BaseEstimator):
         self.unknown_label_ = (-1 if is_numeric else "unknown") if self.unknown_label is None else self.unknown_label
         is_known = np.array([label != self.unknown_label_ for label in labels.tolist()])
         self.classes_, rows = np.unique(labels[is_known], return_inverse=True)
-        arguments = {"backbone": self.backbone, "accept": self.accept, "seed": self.random_state, "bank": self.bank}
+        arguments: dict[str, Any] = {
+            "backbone": self.backbone,
+            "accept": self.accept,
+            "seed": self.random_state,
+            "bank": self.bank,
+        }
         if self.second_encoder is not None:
             arguments["second_encoder"] = self.second_encoder
         if not is_known.all():

@@ -68,12 +68,12 @@ def test_train_and_evaluate_take_any_form_of_images(form, models, data, tmp_path
 
 
 def test_the_estimator_follows_scikit_learns_conventions(models, data, tmp_path):
-    estimator = OpenSetClassifier(**models, accept=0.87, bank=tmp_path, settings=FAST)
+    estimator = OpenSetClassifier(**models, bank=tmp_path, settings=FAST)
     (paths, labels), strangers = listed(data / "train"), listed(data / "ood")[0]
     assert clone(estimator).get_params() == estimator.get_params()
     with pytest.raises(NotFittedError):
         estimator.predict(paths)
-    assert cross_val_score(estimator, paths, labels, cv=2).mean() > 0.7
+    assert cross_val_score(estimator, paths, labels, cv=2).mean() > 0.8
 
     numbers = [{"blue_jay": 30, "green_frog": 4, "red_fox": 100}[label] for label in labels]
     pipeline = make_pipeline(FunctionTransformer(arrays), estimator.set_params(accept=0.9)).fit(paths, numbers)

@@ -6,10 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from clip_voso.base.errors import expect
+from clip_voso.base.errors import VosoError, expect
 from clip_voso.base.runtime import Runtime, Where
 from clip_voso.data.classes import load_classes
-from clip_voso.data.given import SourceLike, as_source
+from clip_voso.data.given import SourceLike, as_source, without_junk
 from clip_voso.detect.detector import Classes, Detector
 
 
@@ -36,17 +36,20 @@ def train(
     expect("out", out, str | os.PathLike | None, "a folder's path")
     expect("bank", bank, str | os.PathLike | None, "a folder's path")
     resolved = PromptRecipe.resolve(recipe, **settings)
+    given = as_source(images, labels, "images", "train")
+    classed, rejects = without_junk(given, None if reject is None else as_source(reject, argument="reject"))
+    if classed is None:
+        raise VosoError(f"{given.name} holds nothing but examples to reject")
+    fewest = 1 if resolved.weighs_witnesses else 2
     with TemporaryDirectory() as scratch:
         return train_prompt(
-            as_source(images, labels, "images", "train"),
+            classed,
             Path(out or scratch),
             resolved,
             Runtime.of(device, precision),
             val=None if val is None else as_source(val, argument="val", split="val"),
-            reject=None if reject is None else as_source(reject, argument="reject"),
-            classes=None
-            if classes is None
-            else load_classes(classes, fewest_classes=1 if resolved.weighs_witnesses else 2),
+            reject=rejects,
+            classes=None if classes is None else load_classes(classes, fewest_classes=fewest),
             bank=Path(bank) if bank else None,
             overwrite=overwrite,
             log_with=log_with,

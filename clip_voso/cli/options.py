@@ -24,7 +24,7 @@ def text(metavar: str, help: str) -> Any:
     return arg(
         metavar=metavar,
         help=help,
-        help_behavior_hint=lambda default: "" if default in ("None", "''", "") else f"(default: {default})",
+        help_behavior_hint=lambda default: "" if default in ("None", "''", "", "()") else f"(default: {default})",
     )
 
 

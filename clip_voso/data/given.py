@@ -4,6 +4,7 @@ import io
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from clip_voso.base.errors import VosoError
 from clip_voso.data.decoding import UnreadableImage, decode, to_rgb
-from clip_voso.data.samples import FileSlice, Label, Part, Sample, Source
+from clip_voso.data.samples import JUNK, FileSlice, Label, Part, Sample, Source
 from clip_voso.data.sources import open_source
 
 ImageLike = str | os.PathLike | bytes | IO[bytes] | Image.Image | np.ndarray
@@ -72,6 +73,23 @@ def as_source(images: SourceLike, labels: Any = None, argument: str = "source", 
         raise VosoError(f"`{argument}` holds no images")
     rows = enumerate(zip(given, map(_label, names), strict=True))
     return Source.of("the given images", [_sample(f"image {n}", image, label, argument) for n, (image, label) in rows])
+
+
+def without_junk(source: Source, reject: Source | None) -> tuple[Source | None, Source | None]:
+    """The images that have a class, and the examples to reject: those labelled as junk, and any in `reject`."""
+    junk = {label for label in source.known_labels if source.label_names.get(label, label) == JUNK}  # type: ignore[arg-type]
+    if not junk:
+        return source, reject
+
+    def parts(is_junk: bool) -> list[Part]:
+        def read(part: Part) -> Iterator[Sample]:
+            return (sample for sample in part.samples() if (sample.label in junk) == is_junk)
+
+        return [Part(partial(read, part)) for part in source.parts]
+
+    labels = source.known_labels - junk
+    classed = replace(source, parts=parts(False), known_labels=labels, label_counts={}) if labels else None
+    return classed, Source(source.name, parts(True) + (reject.parts if reject else []), remote=source.remote)
 
 
 def _of_dataset(dataset: Any, argument: str) -> Source:

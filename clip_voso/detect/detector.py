@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from clip_voso.base.console import say, warn
 from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_SECOND_ENCODER, DEFAULT_TEMPLATE, NamePosition
 from clip_voso.base.errors import VosoError, expect
+from clip_voso.base.errors import unknown as unknown_name
 from clip_voso.base.hashing import fingerprint
 from clip_voso.base.runtime import Runtime, Where
 from clip_voso.base.settings import validated
 from clip_voso.data.classes import ClassList, load_classes
 from clip_voso.data.corrections import open_labelled
-from clip_voso.data.given import Images, SourceLike, as_source, several, to_image
+from clip_voso.data.given import Images, SourceLike, as_source, several, to_image, without_junk
 from clip_voso.data.images import Preprocess
 from clip_voso.data.samples import Source, digest
 from clip_voso.data.stream import Item, batched
@@ -224,6 +225,14 @@ class Detector:
         return self.calibration.threshold if self.calibration else None
 
     @property
+    def accept(self) -> float:
+        """The acceptance rate for its next threshold. One that was measured may be all or nothing."""
+        if not self.threshold:
+            return 0.95
+        margin = 1 / (self.threshold.images + 2) if self.threshold.reject else 0
+        return min(max(self.threshold.accept, margin), 1 - margin)
+
+    @property
     def offers(self) -> set[Requirement]:
         return self.knowledge.offers | self.head.offers
 
@@ -357,7 +366,7 @@ class Detector:
 
         Otherwise its context (or templates) is applied to the names, and all that came from images is left behind.
         """
-        classes = load_classes(names)
+        classes = load_classes(names, fewest_classes=1 if isinstance(self.head, WitnessHead) else 2)
         rows = self.classes.positions_of(classes)
         if rows is not None:
             knowledge = self.knowledge.for_classes(classes, rows)
@@ -371,11 +380,38 @@ class Detector:
             raise VosoError("only prompt and zero-shot detectors can be applied to other class names")
         if self.knowledge.text.is_per_class:
             raise VosoError("a per-class context cannot be applied to other class names")
+        classes.require_several("a list of other classes")
         score = self.text_score
         if self.knowledge.memory:
             warn(f"it has images of other classes, so only its prompt is used, with the score {score.name}")
         self._report_drop("it was set for another class list")
         return self.from_text(replace(self.knowledge, classes=classes), score, self.provenance)
+
+    def without_classes(self, names: str | Iterable[str]) -> Self:
+        """With these classes forgotten, so that their images count as unknown. The others keep their numbers."""
+        gone = {
+            self._position(name)
+            for name in validated("`names`", [names] if isinstance(names, str) else names, list[str])
+        }
+        kept = self.classes.take([row for row in range(len(self.classes)) if row not in gone])
+        return self.with_classes(
+            kept.require_several("what would be left", 1 if isinstance(self.head, WitnessHead) else 2)
+        )
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """From old names to new ones. A class can still be found by its folder's name."""
+        wording = list(self.classes.names)
+        changes = {self._position(old): new.strip() for old, new in validated("`names`", names, dict[str, str]).items()}
+        for row, new in changes.items():
+            if not new or list(changes.values()).count(new) > 1 or self.classes.find(new) not in (None, row):
+                raise VosoError(f"{wording[row]!r} cannot be renamed {new!r}, which is empty or means another class")
+            wording[row] = new
+        return self.with_classes(replace(self.classes, names=tuple(wording)))
+
+    def _position(self, name: str) -> int:
+        if (row := self.classes.find(name)) is None:
+            raise unknown_name("class", name, self.classes.names)
+        return row
 
     @property
     def text_score(self) -> Score:
@@ -432,16 +468,18 @@ class Detector:
         specs, knowledge = self.head.inputs(self.encoders), None
         if images is None and reject is None:
             raise VosoError("give `images` to learn, or some to `reject`")
-        if images is not None:
-            if labels is None and isinstance(images, str | os.PathLike):
-                source = open_labelled(os.fspath(images), self.classes)
-            else:
-                source = as_source(images, labels, "images")
-                self.classes.refuse_bare_numbers(source.known_labels if labels is not None else ())
+        source, rejects = None, None if reject is None else as_source(reject, argument="reject")
+        if labels is None and isinstance(images, str | os.PathLike):
+            source, rejects = without_junk(open_labelled(os.fspath(images), self.classes), rejects)
+        elif images is not None:
+            source, rejects = without_junk(as_source(images, labels, "images"), rejects)
+            self.classes.refuse_bare_numbers(source.known_labels if source and labels is not None else ())
+        if source:
             knowledge = absorb(self.knowledge, specs, source, None if names is None else load_classes(names), cache)
-        if reject is not None:
-            rejects = as_source(reject, argument="reject")
+        if rejects and isinstance(self.head, WitnessHead):
             knowledge = absorb_rejects(knowledge or self.knowledge, specs, rejects, cache)
+        elif rejects:
+            warn(f"the junk of {rejects.name} is left out: only a detector from the default recipe can learn from it")
         if knowledge:
             head = self.head.update(knowledge)
             score = "mahalanobis" if type(self.head) is LinearHead else self.score
@@ -525,7 +563,12 @@ class Detector:
         return self._under(calibration)
 
     def cost_estimate(self) -> str:
-        return "to see how many unknown images it lets in, give some as --unknown"
+        """What its threshold lets in, going by the training images. Real unknowns may be nearer or farther."""
+        stand_ins = self.cross_fit.unknown_scores if self.cross_fit else torch.empty(0)
+        if not self.threshold or not stand_ins.isfinite().any():
+            return "to see how many unknown images it lets in, give some as --unknown"
+        cost = self.threshold.cost(stand_ins[stand_ins.isfinite()].numpy(), "training images whose class was hidden")
+        return f"{cost}; give real unknown images as --unknown to measure it"
 
     def without_threshold(self) -> Self:
         return replace(self, calibration=None)
@@ -545,7 +588,7 @@ class Detector:
         if changed.cross_fit:
             if self.calibration and not self.trained_on.issuperset(self.calibration.digests.tolist()):
                 warn(f"the threshold now comes from the training images, because {reason}; see `clip-voso calibrate`")
-            return changed.cross_calibrated(self.threshold.accept if self.threshold else 0.95)
+            return changed.cross_calibrated(self.accept)
         self._report_drop(reason)
         return changed
 
