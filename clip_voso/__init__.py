@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from clip_voso.api.learning import learn as learn
     from clip_voso.api.reviewing import review as review
     from clip_voso.api.sorting import sort as sort
+    from clip_voso.api.suite import run_suite as run_suite
     from clip_voso.api.training import train as train
     from clip_voso.api.training import train_resnet as train_resnet
     from clip_voso.base.errors import VosoError as VosoError
@@ -38,6 +39,7 @@ _HOMES = {
     "review": "api.reviewing",
     "scale_by_rank": "voso.regions",
     "sort": "api.sorting",
+    "run_suite": "api.suite",
     "train": "api.training",
     "train_resnet": "api.training",
     "voso_loss": "voso.loss",

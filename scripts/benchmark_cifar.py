@@ -14,8 +14,9 @@ from timing import describe, side_by_side
 
 from clip_voso.base.runtime import Runtime
 from clip_voso.cifar.job import MEAN, STD
+from clip_voso.cifar.pixels import DeviceData
 from clip_voso.cifar.recipe import FewClassRecipe
-from clip_voso.cifar.trainer import DeviceData, NetworkTrainer
+from clip_voso.cifar.trainer import NetworkTrainer
 from clip_voso.data.images import Normalise, Preprocess
 from clip_voso.features.networks import Classifier
 from clip_voso.features.resnet import ResNetEncoder

@@ -1,4 +1,5 @@
 import json
+import sys
 import tomllib
 from dataclasses import replace
 
@@ -12,20 +13,26 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from clip_voso import Detector, VosoError
+from clip_voso.base.migration import SETTINGS_OF_VERSION_1
+from clip_voso.base.tensor_files import save_tensors
 from clip_voso.cifar import losses
 from clip_voso.cifar.augment import crop_and_flip
 from clip_voso.cifar.job import MEAN, STD
-from clip_voso.cifar.recipe import BASELINES, CifarRecipe, recipe_type
+from clip_voso.cifar.recipe import CifarRecipe, recipe_type
 from clip_voso.cifar.temperature import fit_temperature
 from clip_voso.cifar.trainer import NetworkTrainer
 from clip_voso.detect.statistics import ClassStatistics
 from clip_voso.features.networks import Classifier
 from clip_voso.training import loop
+from clip_voso.training.checkpoints import Checkpoint
+from clip_voso.voso.backgrounds import backgrounds
+from clip_voso.voso.outliers import make_outliers
 
 
 @pytest.fixture(scope="module")
 def small(data):
-    return ("cifar", "train", "--train", data / "train", "--width", 4, "--batch-size", 16, "--precision", "fp32")
+    network = "--recipe", "voso-paper", "--width", 4, "--batch-size", 16
+    return ("cifar", "train", "--train", data / "train", *network, "--precision", "fp32")
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +96,7 @@ def test_a_resnet_exports_to_onnx(resnet, paths, tmp_path):
 
 
 def test_the_papers_settings_follow_the_data_set():
-    assert [recipe_type(classes).resolve("voso").masked_beta for classes in (10, 100)] == [(50, 20), (30, 18)]
+    assert [recipe_type(classes).resolve("voso-paper").masked_beta for classes in (10, 100)] == [(50, 20), (30, 18)]
 
 
 @pytest.mark.parametrize(
@@ -150,20 +157,63 @@ def test_baseline_losses_match_their_formulas():
         "oe": clean + 0.5 * F.cross_entropy(logits(outliers), uniform),
         "mixoe": clean + 0.5 * F.cross_entropy(logits(lam * x + (1 - lam) * outliers), lam * y + (1 - lam) * uniform),
     }
-    for name in BASELINES:
-        torch.testing.assert_close(losses.LOSSES[name](step_of(CifarRecipe(), logits)), expected[name], msg=name)
+    soft = torch.rand(8, 3).softmax(dim=1)
+    expected["oe-clip"] = clean - 0.5 * (soft * logits(outliers).log_softmax(dim=1)).sum(dim=1).mean()
+    for name in losses.LOSSES.keys() - {"voso"}:
+        found = losses.LOSSES[name](replace(step_of(CifarRecipe(), logits), outlier_labels=soft))
+        torch.testing.assert_close(found, expected[name], msg=name)
 
 
 def test_every_ablation_changes_the_step():
     ablations = [
         {}, {"masked_weight": 0}, {"mixed_weight": 0}, {"masked_through_auxiliary": True}, {"hard_labels": True},
         {"fill": "noise"}, {"outliers": "gaussian"}, {"outliers": "elastic"}, {"draw_per_image": True},
+        {"fill": "background"}, {"outlier_share": 0.5},
     ]  # fmt: skip
 
     def logits(images, auxiliary=False):
         return 20 * images.mean(dim=(2, 3)) * (1 + auxiliary)
 
     assert len({losses.voso(step_of(CifarRecipe(**values), logits)).item() for values in ablations}) == len(ablations)
+
+
+def test_a_background_is_the_least_salient_window_mirrored_outwards():
+    images, saliency = torch.randn(2, 3, 12, 12, generator=torch.manual_seed(0)), torch.ones(2, 12, 12)
+    saliency[0, :4, 8:], saliency[1, 6:10, 2:6] = 0, 0
+    made = backgrounds(images, saliency, 1 / 3, torch.tensor([3.0, 1.0]), torch.rand(2, 5, 5))
+    np.testing.assert_allclose(made[0], np.pad(images[0, :, :4, 8:], ((0, 0), (4, 4), (4, 4)), "symmetric"), atol=1e-5)
+    np.testing.assert_allclose(
+        made[1], F.interpolate(images, scale_factor=3, mode="bilinear")[1, :, 18:30, 6:18], atol=1e-5
+    )
+
+
+def test_the_default_loss_is_its_formula():
+    def logits(images, auxiliary=False):
+        return 20 * images.mean(dim=(2, 3))
+
+    step = step_of(recipe := recipe_type(3).resolve("voso"), logits)
+    made = make_outliers(step.images[:4], step.labels[:4], step.saliency[:4], recipe, np.random.default_rng(0))
+    assert (made.masked == step.images[:4]).all(dim=1).equal(step.saliency[:4] < made.damage.t1[:, None, None])
+    kept = (255 * (made.damage.t1[:, None] - 1) / 10).exp()
+    targets = kept * F.one_hot(step.labels[:4], 3) + (1 - kept) / 3
+    expected = F.cross_entropy(logits(step.images), step.labels) + 0.5 * F.cross_entropy(logits(made.masked), targets)
+    torch.testing.assert_close(losses.voso(step), expected)
+
+
+def test_version_1_recipes_and_unfinished_runs_keep_the_papers_settings(small, tmp_path, monkeypatch, capsys):
+    (tmp_path / "old.toml").write_text("version = 1\nepochs = 300")
+    assert CifarRecipe.resolve(tmp_path / "old.toml") == CifarRecipe.resolve("voso-paper")
+
+    command = *small, "--epochs", 1, "--out", tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr("clip_voso.cifar.job.finish", lambda *_: sys.exit("error: pre-empted"))
+        refused(*command)
+    found = Checkpoint.read(path := next(tmp_path.glob("run/.*/cam.safetensors")))
+    identity = {key: value for key, value in found.identity.items() if key not in SETTINGS_OF_VERSION_1}
+    save_tensors(path, "checkpoint", 1, found.tensors, {"step": found.step, "identity": identity})
+    cli(*command, "--recipe", "voso")
+    assert "resuming from step 3" in capsys.readouterr().err
+    assert tomllib.loads((tmp_path / "run/recipe.toml").read_text())["masked_beta"] == [50, 20]
 
 
 def test_augmentation_is_a_crop_and_a_flip():

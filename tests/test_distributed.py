@@ -5,8 +5,10 @@ import json
 
 import pytest
 import torch
-from conftest import ROOT, cli, launch, make_images
+from conftest import ROOT, cli, launch, losses_of, make_images
 from safetensors.torch import load_file
+
+NETWORKS = "voso", "voso-paper", "vos", "doe", "moodcat"
 
 
 def start(folder, commands, **options):
@@ -33,8 +35,13 @@ def results(tmp_path_factory, quick, data, run):
     cli("shard", data / "train", "--out", root / "uneven", "--shard-size", 33)
     cli("shard", data / "test", "--out", root / "single")
 
+    recipes = {name: ["--recipe", name, *(["--aux", data / "ood"] if name == "doe" else [])] for name in NETWORKS}
+
     def commands(out):
         detector = "--detector", run, "--precision", "fp32"
+        network = "--train", root / "uneven", "--architecture", "resnet10", "--width", 2, "--image-size", 16
+        network += "--epochs", 1, "--tuning-epochs", 1, "--precision", "fp32"
+        network += "--warm-up", 0  # Each stage takes one step, since more would amplify rounding.
         return [
             [
                 "train",
@@ -79,28 +86,13 @@ def results(tmp_path_factory, quick, data, run):
                 "--out",
                 out / "report",
             ],
-            [
-                "cifar",
-                "train",
-                "--train",
-                root / "uneven",
-                "--width",
-                4,
-                "--epochs",
-                20,
-                "--cam-epochs",
-                2,
-                "--batch-size",
-                16,
-                "--out",
-                out / "cifar",
-            ],
+            *(["cifar", "train", *network, *words, "--out", out / name] for name, words in recipes.items()),
         ]
 
     output, status = finish(start(root, commands(root / "two")))
     assert status == 0, output
     assert output.count("world size 2") == 2
-    for command in commands(root / "one")[:-1]:
+    for command in commands(root / "one"):
         cli(*command)
     return root / "one", root / "two"
 
@@ -124,11 +116,13 @@ def test_two_processes_give_the_same_metrics(results):
     assert [row["ood"] for row in one["results"]] == [row["ood"] for row in two["results"]]
 
 
-def test_two_processes_train_a_resnet(results, data):
-    from clip_voso import Detector
-
-    predictions = Detector.load(results[1] / "cifar").predict(sorted((data / "test").rglob("*.png")))
-    assert sum(p.class_index == i // 12 for i, p in enumerate(predictions)) >= 33
+@pytest.mark.parametrize("name", NETWORKS)
+def test_two_processes_train_the_same_resnet(results, name):
+    one, two = (losses_of(folder / name) for folder in results)
+    assert two == pytest.approx(one, rel=2e-4)
+    one, two = (load_file(folder / name / "detector.safetensors") for folder in results)
+    for key in ("head.weight", "encoder.0.weight", "encoder.1.running_mean", "encoder.1.running_var"):
+        torch.testing.assert_close(one[key], two[key], atol=5e-4, rtol=0)
 
 
 def test_a_process_without_classes_and_a_process_that_dies(quick, tmp_path, monkeypatch):

@@ -76,7 +76,7 @@ def test_a_released_unfinished_run_resumes(capsys):
 
 def test_a_resnets_first_losses_are_unchanged():
     small = "--width", 2, "--batch-size", 16, "--epochs", 3, "--precision", "fp32"
-    cli("cifar", "train", "--train", "train", *small, "--out", "cifar")
+    cli("cifar", "train", "--train", "train", "--recipe", "voso-paper", *small, "--out", "cifar")
     found, expected = losses_of("cifar"), ANSWERS["losses"]["cifar"]
     assert len(found) == len(expected)
     assert found[:3] == pytest.approx(expected[:3], abs=5e-3)  # Later steps amplify each CPU's own rounding.

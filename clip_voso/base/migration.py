@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clip_voso.base.defaults import DEFAULT_BACKBONE
 from clip_voso.base.hashing import fingerprint
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ CHECKPOINT_VERSION = 2
 RECIPE_VERSION = 2
 
 # Settings that version 1 recipes lack, with the values that give what version 1 did.
-SETTINGS_OF_VERSION_1: dict[str, Any] = {"witnesses": False, "second_encoder": "none"}
+SETTINGS_OF_VERSION_1: dict[str, Any] = {
+    **{"witnesses": False, "second_encoder": "none"},
+    **{"warm_up": 0.4, "labeller": DEFAULT_BACKBONE, "tuning_epochs": 10, "tuning_rate": 0.01, "outlier_share": 1.0},
+}
 
 Json = dict[str, Any]
 

@@ -42,6 +42,18 @@ def best_floats(device: torch.device) -> str:
     return "bf16" if has_avx512 and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
+def launcher_precision() -> str:
+    """What `accelerate launch` or its config file asks for."""
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "auto").lower()
+    if asked != "no":
+        return asked
+    import psutil
+
+    # The launcher also says "no" when it was told nothing, so only its command line shows a wish for fp32.
+    typed = psutil.Process(os.getppid()).cmdline()
+    return "fp32" if any(word.replace("_", "-").startswith("--mixed-precision") for word in typed) else "auto"
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
@@ -84,6 +96,7 @@ class Runtime:
         state = PartialState(cpu=on_cpu, timeout=PATIENCE)
         if state.num_processes != expected:
             raise VosoError(f"{expected} processes were launched, but only {state.num_processes} connected")
+        precision = launcher_precision() if precision == "auto" else precision
         alone = cls.single(precision, "cpu" if state.device.type == "cpu" else state.device)
         if alone.device.type == "cpu" and "ACCELERATE_MIXED_PRECISION" in os.environ and torch.get_num_threads() == 1:
             torch.set_num_threads(alone.cores)  # `accelerate launch` allows each process a single thread.

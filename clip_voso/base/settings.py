@@ -41,6 +41,7 @@ def _adapter(hint: Any) -> TypeAdapter:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     built_in: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    renamed_since_version_1: ClassVar[Mapping[str, str]] = {}
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -69,6 +70,7 @@ class Settings:
             if version > RECIPE_VERSION:
                 raise VosoError("its version is newer than this clip-voso reads; upgrade clip-voso")
             base = str(values.pop("base", "voso"))
+            base = cls.renamed_since_version_1.get(base, base) if version == 1 else base
             if base not in cls.built_in:
                 raise unknown("base recipe", base, cls.built_in)
             for key in ("loss", "score"):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clip_voso.voso.outliers import noise_like
+from clip_voso.voso.outliers import beside, noise_like
 
 PADDING = 4
 FULL_NOISE = 3.0  # Standard deviations of normalised pixels at strength 1.
@@ -19,7 +19,7 @@ def crop_and_flip(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     columns = rng.integers(2 * PADDING + 1, size=(count, 1)) + np.arange(width)
     columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
     places = rows[:, :, None] * (width + 2 * PADDING) + columns[:, None, :]
-    index = torch.from_numpy(places).to(pixels.device, non_blocking=True).view(count, 1, -1).expand(-1, 3, -1)
+    index = beside(torch.from_numpy(places), pixels).view(count, 1, -1).expand(-1, 3, -1)
     return F.pad(pixels, (PADDING,) * 4).flatten(2).gather(2, index).view(count, 3, height, width)
 
 

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clip_voso.base.console import say, warn
+from clip_voso.base.console import say
 from clip_voso.base.errors import VosoError
 from clip_voso.base.hashing import tensor_fingerprint
 from clip_voso.base.runtime import Runtime
+from clip_voso.cifar.generative import ScoreMethod
+from clip_voso.cifar.pixels import DeviceData, load_pixels, zero_shot_labels
 from clip_voso.cifar.recipe import CifarRecipe, recipe_type
 from clip_voso.cifar.temperature import fit_temperature
-from clip_voso.cifar.trainer import DeviceData, NetworkTrainer
+from clip_voso.cifar.trainer import NetworkTrainer
 from clip_voso.data.classes import ClassList
 from clip_voso.data.images import Normalise, Preprocess
-from clip_voso.data.samples import Source, count_of
-from clip_voso.data.stream import decoded_batches
+from clip_voso.data.samples import Source
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.heads.linear import LinearHead
 from clip_voso.detect.knowledge import Knowledge, Requirement
@@ -27,11 +28,10 @@ from clip_voso.detect.learning import labelled_examples
 from clip_voso.detect.memory import Examples, Memory
 from clip_voso.detect.scores.lookup import find_score
 from clip_voso.features.resnet import ResNetEncoder
-from clip_voso.training.runs import CAM_MODEL_FILE, open_run
+from clip_voso.training.runs import CAM_MODEL_FILE, open_run, resumed_name
 from clip_voso.training.stages import choose_images, finish, held_out_source, provenance_of
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, as in the paper.
-MAX_PIXEL_BYTES = 2**33
 OFFERS: set[Requirement] = {"statistics", "examples", "patches", "activations"}
 
 
@@ -49,6 +49,7 @@ def train_network(
     overwrite: bool = False,
     log_with: Sequence[str] = (),
 ) -> Detector:
+    recipe_name = recipe_name if overwrite else resumed_name(out, recipe_name, CifarRecipe)
     recipe = CifarRecipe.resolve(recipe_name, **overrides)
     _check(recipe, aux, cam_model)
     preprocess = Preprocess((recipe.image_size,) * 2, MEAN, STD, "bilinear")
@@ -59,11 +60,11 @@ def train_network(
         if cam_model and set(map(cam_model.classes.find, classes.ids)) != set(range(len(cam_model.classes))):
             raise VosoError(f"the CAM model's classes differ from those of {train.name}")
         data = DeviceData(
-            _load_pixels(selection.train.as_source(train.name), preprocess, runtime, len(selection.train)),
+            load_pixels(selection.train.as_source(train.name), preprocess, runtime, len(selection.train)),
             torch.from_numpy(selection.train.labels).to(runtime.device),
             len(classes),
             Normalise(preprocess).to(runtime.device),
-            _load_pixels(aux, preprocess, runtime) if aux else None,
+            load_pixels(aux, preprocess, runtime) if aux else None,
         )
         run.data["CAM model"] = cam_model.encoder.identity.weights if cam_model else None
         run.data["aux"] = None if data.outlier_pixels is None else tensor_fingerprint({"": data.outlier_pixels})
@@ -71,53 +72,58 @@ def train_network(
 
         held_out = held_out_source(selection, val)
 
-        def trained(recipe: CifarRecipe, stage: str, saliency: Callable[[Tensor], Tensor] | None) -> Detector:
-            model = NetworkTrainer(data, recipe, runtime, saliency).fit(run, stage)
+        def trained(recipe: CifarRecipe, stage: str, earlier: Detector | None) -> Detector:
+            saliency = _saliency(earlier) if earlier and recipe.needs_cams else None
+            start = _weights(earlier, selection.classes) if earlier and recipe.builds_on_a_network else None
+            own_data = data if recipe.needs_outlier_set else data._replace(outlier_pixels=None)
+            trainer = NetworkTrainer(own_data, recipe, runtime, saliency, start)
+            model = trainer.fit(run, stage)
             encoder = ResNetEncoder(recipe.architecture, recipe.width, model.inference_weights(), preprocess, runtime)
             memory = Memory.of(_examples(encoder, data, torch.tensor(selection.train.digests)), data.classes)
             knowledge = Knowledge((encoder,), selection.classes, memory=memory)
             head = LinearHead(weight=model.head.weight.detach(), bias=model.head.bias.detach())
+            score = trainer.method.score(head) if isinstance(trainer.method, ScoreMethod) else recipe.score
             head = replace(head, temperature=_temperature(knowledge, head, held_out, val is None))
-            return Detector.assemble(knowledge, head, recipe.score, provenance_of("cifar", recipe, train, selection))
+            return Detector.assemble(knowledge, head, score, provenance_of("cifar", recipe, train, selection))
 
-        if recipe.needs_cams and cam_model is None:
-            first = replace(recipe, loss="cross-entropy", dual_bn=False, epochs=recipe.cam_epochs or recipe.epochs)
-            cam_model = finish(run, trained(first, "cam", None), held_out, recipe.accept, CAM_MODEL_FILE)
-        saliency = None
-        if cam_model and isinstance(cam_model.encoder, ResNetEncoder) and isinstance(cam_model.head, LinearHead):
-            saliency = partial(
-                cam_model.encoder.top_class_saliency, weight=cam_model.head.weight, bias=cam_model.head.bias
+        if recipe.loss == "oe-clip" and data.outlier_pixels is not None:
+            data = data._replace(
+                outlier_labels=zero_shot_labels(data.outlier_pixels, classes, recipe.labeller, runtime)
             )
-        return finish(run, trained(recipe, "train", saliency), held_out, recipe.accept)
+        if cam_model is None and (first := recipe.first_stage):
+            cam_model = finish(run, trained(first, "cam", None), held_out, recipe.accept, CAM_MODEL_FILE)
+        return finish(run, trained(recipe, "train", cam_model), held_out, recipe.accept)
+
+
+def _saliency(network: Detector) -> Callable[[Tensor], Tensor]:
+    assert isinstance(network.encoder, ResNetEncoder) and isinstance(network.head, LinearHead)
+    return partial(network.encoder.top_class_saliency, weight=network.head.weight, bias=network.head.bias)
+
+
+def _weights(network: Detector, classes: ClassList) -> dict[str, Tensor]:
+    assert isinstance(network.head, LinearHead)
+    rows = network.classes.positions_of(classes)
+    trunk = {f"trunk.{name}": value for name, value in network.encoder.stored_weights().items()}
+    return trunk | {"head.weight": network.head.weight[rows], "head.bias": network.head.bias[rows]}
 
 
 def _check(recipe: CifarRecipe, aux: Source | None, cam_model: Detector | None) -> None:
     if recipe.needs_outlier_set != bool(aux):
         raise VosoError(f"the recipe {recipe.loss} {'takes no' if aux else 'needs an'} --aux source of outliers")
-    if cam_model and not recipe.needs_cams:
-        raise VosoError("this recipe uses no saliency, so it takes no --cam-model")
+    if cam_model and not recipe.first_stage:
+        raise VosoError("this recipe has no first stage, so it takes no --cam-model")
     if cam_model and not isinstance(cam_model.encoder, ResNetEncoder):
         raise VosoError("the CAM model must come from `clip-voso cifar train`")
+    if cam_model and recipe.builds_on_a_network:
+        found = cam_model.encoder.identity.model, cam_model.encoder.identity.width, cam_model.encoder.preprocess.size[0]
+        if found != (recipe.architecture, recipe.width, recipe.image_size):
+            raise VosoError(
+                f"{recipe.loss} starts from the --cam-model, so pass its "
+                "--architecture {} --width {} --image-size {}".format(*found)
+            )
+    if recipe.trains_a_score and recipe.score != CifarRecipe.score:
+        raise VosoError(f"the recipe {recipe.loss} trains a score of its own, so it takes no --score")
     find_score(recipe.score).require(OFFERS, "a ResNet")
-
-
-def _load_pixels(source: Source, preprocess: Preprocess, runtime: Runtime, expected: int | None = None) -> Tensor:
-    """Every process holds the whole set, so each decodes it all."""
-    limit = MAX_PIXEL_BYTES // (3 * preprocess.size[0] * preprocess.size[1])
-    too_many = VosoError(f"{source.name} has more than the limit of {limit:,} images at this image size")
-    if (count_of(source.parts) or 0) > limit:
-        raise too_many
-    batches, count, unreadable = [], 0, 0
-    for items, pixels in decoded_batches(source, preprocess, Runtime.single(device="cpu"), f"loading {source.name}"):
-        batches.append(pixels)
-        count, unreadable = count + len(pixels), unreadable + len(items) - len(pixels)
-        if count > limit:
-            raise too_many
-    if not count or count != (expected or count):
-        raise VosoError(f"{unreadable} images of {source.name} cannot be read")
-    if unreadable:
-        warn(f"{unreadable} unreadable images of {source.name} are left out")
-    return torch.cat(batches).to(runtime.device)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """The training methods. Each is a function from a `NetworkStep` to a scalar."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ class NetworkStep:
     rng: np.random.Generator
     saliency: Tensor | None = None
     outlier_images: Tensor | None = None  # From the auxiliary source
+    outlier_labels: Tensor | None = None  # Their soft labels, for oe-clip
+    progress: float = 1.0  # The share of the steps that are done
 
 
 def cross_entropy(step: NetworkStep) -> Tensor:
@@ -46,7 +49,7 @@ def mixup(step: NetworkStep, auxiliary: bool = False) -> Tensor:
     lam = step.rng.beta(*step.recipe.blend_beta)
     logits = step.logits(torch.lerp(step.images.roll(1, 0), step.images, lam), auxiliary)
     if step.recipe.hard_labels:
-        return _to_uniform(logits)
+        return to_uniform(logits)
     return lam * F.cross_entropy(logits, step.labels) + (1 - lam) * F.cross_entropy(logits, step.labels.roll(1))
 
 
@@ -59,7 +62,16 @@ def outlier_exposure(step: NetworkStep) -> Tensor:
     """Hendrycks et al. 2019, who pass both kinds of image as one batch."""
     assert step.outlier_images is not None
     known, unknown = step.logits(torch.cat([step.images, step.outlier_images])).chunk(2)
-    return F.cross_entropy(known, step.labels) + step.recipe.outlier_weight * _to_uniform(unknown)
+    return F.cross_entropy(known, step.labels) + step.recipe.outlier_weight * to_uniform(unknown)
+
+
+def labelled_exposure(step: NetworkStep) -> Tensor:
+    """Outlier exposure with CLIP's probabilities for the uniform label, as in the VOSo paper."""
+    assert step.outlier_images is not None and step.outlier_labels is not None
+    known, unknown = step.logits(torch.cat([step.images, step.outlier_images])).chunk(2)
+    return F.cross_entropy(known, step.labels) + step.recipe.outlier_weight * F.cross_entropy(
+        unknown, step.outlier_labels
+    )
 
 
 def mixoe(step: NetworkStep) -> Tensor:
@@ -73,22 +85,23 @@ def mixoe(step: NetworkStep) -> Tensor:
 
 
 def voso(step: NetworkStep) -> Tensor:
-    recipe, images = step.recipe, step.images
-    saliency = torch.zeros_like(images[:, 0]) if step.saliency is None else step.saliency
-    outliers = make_outliers(images, step.labels, saliency, recipe, step.rng, recipe.draw_per_image)
+    recipe, count = step.recipe, math.ceil(step.recipe.outlier_share * len(step.images))
+    images = step.images[:count]
+    saliency = torch.zeros_like(images[:, 0]) if step.saliency is None else step.saliency[:count]
+    outliers = make_outliers(images, step.labels[:count], saliency, recipe, step.rng, recipe.draw_per_image)
     if recipe.outliers in DISTORTIONS:
         outliers = outliers._replace(masked=DISTORTIONS[recipe.outliers](images, 1 - outliers.damage.t1, step.rng))
     masked: Tensor | None
     if recipe.joint_batch and recipe.masked_weight:
-        clean, masked = step.logits(torch.cat([images, outliers.masked])).chunk(2)
+        clean, masked = step.logits(torch.cat([step.images, outliers.masked])).split([len(step.images), count])
     else:
-        clean = step.logits(images)
+        clean = step.logits(step.images)
         masked = step.logits(outliers.masked, recipe.masked_through_auxiliary) if recipe.masked_weight else None
     mixed = step.logits(outliers.mixed, True) if recipe.mixed_weight else None
     return voso_loss(clean, masked, mixed, step.labels, outliers.partner_labels, outliers.damage, recipe)
 
 
-def _to_uniform(logits: Tensor) -> Tensor:
+def to_uniform(logits: Tensor) -> Tensor:
     return -logits.log_softmax(dim=1).mean()
 
 
@@ -100,5 +113,6 @@ LOSSES: dict[str, Callable[[NetworkStep], Tensor]] = {
     "regmixup": regmixup,
     "logitnorm": logitnorm,
     "oe": outlier_exposure,
+    "oe-clip": labelled_exposure,
     "mixoe": mixoe,
 }

@@ -11,12 +11,12 @@ def run(
     job: Job,
     settings: Flags,
     speed: Speed = FASTEST,
-    aux: Annotated[str | None, text("SOURCE", "real outliers, for the recipes oe and mixoe")] = None,
-    cam_model: Annotated[str | None, text("D", "an earlier run that gives the CAMs, in place of stage one")] = None,
+    aux: Annotated[str | None, text("SOURCE", "real outliers, for oe, mixoe, doe, oe-clip and opengan")] = None,
+    cam_model: Annotated[str | None, text("D", "a cross-entropy run, in place of stage one")] = None,
 ) -> None:
     """Train a ResNet from scratch on small images.
 
-    With up to 31 classes, the masked view's Beta and weight and both temperatures are CIFAR-10's.
+    With up to 31 classes both temperatures are 10, and voso-paper takes the paper's settings for CIFAR-10.
     """
     from clip_voso.api.training import train_resnet
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "sort": "sort",
     "review": "review",
     "evaluate": "evaluate",
+    "suite": "suite",
     "calibrate": "calibrate",
     "export": "export",
     "serve": "serve",

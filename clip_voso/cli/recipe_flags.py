@@ -15,7 +15,8 @@ def flags_for(recipe_type: type[Settings]) -> Any:
     names = f"{', '.join(recipe_type.built_in)} or a TOML file"
     specs: list[Any] = [("recipe", Annotated[str, text("NAME", names)], field(default="voso"))]
     for spec in fields(recipe_type):
-        described = arg(help=spec.metadata["help"], help_behavior_hint=f"(voso: {spec.default!r})")
+        default = recipe_type.built_in["voso"].get(spec.name, spec.default)
+        described = arg(help=spec.metadata["help"], help_behavior_hint=f"(voso: {default!r})")
         specs.append((spec.name, Annotated[Optional[spec.type], described], field(default=None)))  # noqa: UP045
     return make_dataclass("Recipe", specs, frozen=True, namespace={"__doc__": "Each setting overrides the recipe."})
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from clip_voso.base.errors import unknown
 from clip_voso.base.plugins import needs, needs_of
 from clip_voso.clip.recipe import PromptRecipe
+from clip_voso.training.boundaries import logistic_loss, neighbour_outliers
 from clip_voso.voso.loss import voso_loss
 from clip_voso.voso.outliers import Damage
 
@@ -81,7 +83,17 @@ def locoop(step: Step) -> Tensor:
     return cross_entropy(step) - step.recipe.local_weight * entropy / count.clamp_min(1)
 
 
-LOSSES: dict[str, Loss] = {"voso": voso, "cross-entropy": cross_entropy, "locoop": locoop}
+@needs()
+def npos(step: Step) -> Tensor:
+    """NPOS (Tao et al. 2023) on frozen features. Only the text can learn, so its energy tells the outliers apart."""
+    # A batch has few images of each class, so its edge is sought as a whole. CLIP's raw features are about 10 long.
+    outliers = neighbour_outliers(step.clean, count=16, spread=0.01, rng=np.random.default_rng(step.recipe.seed))
+    known, unknown = (step.logits(features).logsumexp(dim=1) for features in (step.clean, outliers))
+    middle = (known.mean() + unknown.mean()) / 2
+    return cross_entropy(step) + 0.1 * logistic_loss(known - middle, unknown - middle)
+
+
+LOSSES: dict[str, Loss] = {"voso": voso, "cross-entropy": cross_entropy, "locoop": locoop, "npos": npos}
 
 
 def inputs_of(loss: Loss, recipe: PromptRecipe) -> frozenset[str]:

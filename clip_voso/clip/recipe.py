@@ -47,6 +47,7 @@ class PromptRecipe(TrainingRecipe):
         "coop-fast": _PROMPT_ALONE | {"loss": "cross-entropy"},
         "locoop": _COOP | _LOCOOP,
         "locoop-fast": _PROMPT_ALONE | _LOCOOP,
+        "npos": _PROMPT_ALONE | {"loss": "npos"},
     }
 
     backbone: str = setting(
@@ -66,7 +67,7 @@ class PromptRecipe(TrainingRecipe):
     masked_beta: Beta = setting((3.0, 2.0), "Beta of the masked view's t1")
     mixed_weight: NonNegativeFloat = setting(0.0, "g2, the weight of the mixed view; 0 leaves the view out")
 
-    loss: str = setting("voso", "voso, cross-entropy, locoop or module:function")
+    loss: str = setting("voso", "voso, cross-entropy, locoop, npos or module:function")
     unknown_logit: bool = setting(True, "give the softened label mass to a logit made of negative labels")
     anchor_weight: NonNegativeFloat = setting(1.0, "pull of the class embeddings towards their zero-shot places")
     negative_share: Share = setting(1.0, "share of the vocabulary searched for negatives")

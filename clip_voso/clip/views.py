@@ -20,7 +20,7 @@ from clip_voso.data.stream import prefetch
 from clip_voso.features.clip.vision import ClipEncoder, class_directions
 from clip_voso.features.encoder import EMBEDDING, Encoder, FeatureSpec, extract, vectors_of
 from clip_voso.features.store import Column, row_ids
-from clip_voso.voso.outliers import draw_damage, mask_view, mix_view, noise_like
+from clip_voso.voso.outliers import draw_damage, fill_for, mask_view, mix_view
 
 VIEWS = "clean", "patches", "masked", "mixed"
 
@@ -166,9 +166,10 @@ class ViewMaker:
         if clean.patches is not None:
             made["patches"] = clean.patches.half()
         if "masked" in views:
+            singles = zip(images.split(1), saliency.split(1), zip(*rows, strict=True), strict=True)
             fill: Tensor | float = 0.0
-            if self.recipe.fill == "noise":
-                fill = torch.stack([noise_like(images[0], self._rng(*pair, 3)) for pair in zip(*rows, strict=True)])
+            if self.recipe.fill != "zero":
+                fill = torch.cat([fill_for(one, cam, self.recipe, self._rng(*row, 3)) for one, cam, row in singles])
             made["masked"] = torch.column_stack([encoder(mask_view(images, saliency, t1, fill)).features, t1])
         if "mixed" in views:
             mixed = mix_view(images, encoder.normalise(loaded["partners"]), saliency, t2, lam)

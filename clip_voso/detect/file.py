@@ -24,7 +24,7 @@ from clip_voso.detect.heads.head import Head
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.parts import PartReader, PartWriter
 from clip_voso.detect.provenance import Provenance
-from clip_voso.detect.scores import SCORES
+from clip_voso.detect.scores import SCORES, trained  # noqa: F401 (importing a part makes its kind known)
 from clip_voso.detect.scores.lookup import score_type
 from clip_voso.detect.scores.score import Score
 from clip_voso.features.encoder import Encoder, Identity

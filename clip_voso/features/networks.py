@@ -1,21 +1,49 @@
 """ResNets for small images, with optional dual batch norm."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-STAGE_DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "wrn-40": (6, 6, 6), "wrn-28": (4, 4, 4)}
+STAGE_DEPTHS = {
+    "resnet10": (1, 1, 1, 1),
+    "resnet18": (2, 2, 2, 2),
+    "resnet34": (3, 4, 6, 3),
+    "wrn-40": (6, 6, 6),
+    "wrn-28": (4, 4, 4),
+}
 WIDE_STEM = 16
 
 
-class DualBatchNorm(nn.BatchNorm2d):
+class BatchNorm(nn.BatchNorm2d):
+    """Given a `total` over the processes, it trains on their whole batch. SyncBatchNorm would need a GPU."""
+
+    total: Callable[[Tensor], Tensor] | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.total is None or not self.training:
+            return super().forward(x)
+        wide = x.float()
+        count = wide.new_full(x.shape[1:2], x[:, 0].numel())
+        count, sums, squares = self.total(torch.stack([count, wide.sum((0, 2, 3)), wide.square().sum((0, 2, 3))]))
+        mean = sums / count
+        variance = (squares / count - mean.square()).clamp_min(0)
+        assert self.running_mean is not None and self.running_var is not None and self.momentum
+        with torch.no_grad():
+            self.running_mean.lerp_(mean, self.momentum)
+            self.running_var.lerp_(variance * count / (count - 1), self.momentum)
+        gain = self.weight * (variance + self.eps).rsqrt()
+        return torch.addcmul((self.bias - mean * gain)[:, None, None], wide, gain[:, None, None]).to(x.dtype)
+
+
+class DualBatchNorm(BatchNorm):
     """A batch norm with a twin, which takes its place for views of another distribution."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels)
-        self.auxiliary = nn.BatchNorm2d(channels)
+        self.auxiliary = BatchNorm(channels)
         self.use_auxiliary = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,7 +96,7 @@ class WideBlock(nn.Module):
 
 def make_trunk(architecture: str, width: int, dual: bool = False) -> tuple[nn.Sequential, int]:
     """The layers up to the last feature map, and its channels. `width` is the first stage's."""
-    norm, wide = DualBatchNorm if dual else nn.BatchNorm2d, architecture.startswith("wrn")
+    norm, wide = DualBatchNorm if dual else BatchNorm, architecture.startswith("wrn")
     channels = WIDE_STEM if wide else width
     layers: list[nn.Module] = [_conv(3, channels, 3)]
     if not wide:
@@ -91,8 +119,11 @@ class Classifier(nn.Module):
         self._dual_norms = [module for module in self.modules() if isinstance(module, DualBatchNorm)]
 
     def forward(self, images: Tensor, auxiliary: bool = False) -> Tensor:
+        return self.head(self.features(images, auxiliary))
+
+    def features(self, images: Tensor, auxiliary: bool = False) -> Tensor:
         with self._norms(auxiliary):
-            return self.head(self.trunk(images).mean(dim=(2, 3)))
+            return self.trunk(images).mean(dim=(2, 3))
 
     def inference_weights(self) -> dict[str, Tensor]:
         """The trunk's weights without the auxiliary norms."""

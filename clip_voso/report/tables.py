@@ -103,7 +103,7 @@ def as_csv(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in summary(comparison))
+    header, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in summary(comparison))
     columns = "ll" + "r" * (1 + len(shown_sets(comparison)))
     comments = [f"% {' '.join(note.split())}" for note in ["FPR95 / AUROC. Needs booktabs.", *notes(comparison)]]
     lines = [
@@ -118,7 +118,7 @@ def as_latex(comparison: Comparison) -> str:
     return "\n".join(comments + lines) + "\n"
 
 
-def _latex(text: str) -> str:
+def latex_text(text: str) -> str:
     return re.sub(r"[\\~^&%$#_{}]", lambda match: LATEX_ESCAPES.get(match[0], "\\" + match[0]), text)
 
 

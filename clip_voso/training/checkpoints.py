@@ -11,6 +11,8 @@ from clip_voso.base.errors import Damaged, VosoError
 from clip_voso.base.migration import CHECKPOINT_VERSION
 from clip_voso.base.tensor_files import load_tensors, save_tensors
 
+Scaler = torch.GradScaler | None
+
 
 class Checkpoint(NamedTuple):
     step: int
@@ -20,13 +22,20 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def of(
-        cls, step: int, identity: dict[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer
+        cls,
+        step: int,
+        identity: dict[str, Any],
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scaler: Scaler = None,
     ) -> "Checkpoint":
         tensors = {f"model.{name}": value for name, value in model.state_dict().items()}
         if not all(value.isfinite().all() for value in tensors.values()):
             raise VosoError(f"the weights became NaN by step {step}; lower the learning rate or check the loss")
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer.{index}.{name}": value for name, value in state.items() if value is not None}
+        for name, value in scaler.state_dict().items() if scaler else ():
+            tensors[f"scaler.{name}"] = torch.tensor(value)
         return cls(step, identity, tensors)
 
     @classmethod
@@ -45,15 +54,17 @@ class Checkpoint(NamedTuple):
         header = {"step": self.step, "identity": self.identity}
         save_tensors(path, "checkpoint", CHECKPOINT_VERSION, self.tensors, header)
 
-    def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        weights: dict[str, Tensor] = {}
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, value in self.tensors.items():
-            owner, _, name = key.partition(".")
-            if owner == "model":
-                weights[name] = value
-            else:
-                index, _, name = name.partition(".")
-                state.setdefault(int(index), {})[name] = value
-        model.load_state_dict(weights)
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: Scaler = None) -> None:
+        model.load_state_dict(self._of("model"))
+        current, weights = optimizer.state_dict(), optimizer.param_groups[0]["params"]
+        for key, value in self._of("optimizer").items():
+            index, _, name = key.partition(".")
+            if value.ndim:  # Fused kernels need it laid out as its weight is, and files hold it contiguous.
+                value = torch.empty_like(weights[int(index)]).copy_(value)
+            current["state"].setdefault(int(index), {})[name] = value
+        optimizer.load_state_dict(current)
+        if scaler and (state := self._of("scaler")):
+            scaler.load_state_dict({name: value.item() for name, value in state.items()})
+
+    def _of(self, owner: str) -> dict[str, Tensor]:
+        return {key.partition(".")[2]: value for key, value in self.tensors.items() if key.startswith(f"{owner}.")}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from clip_voso.base.console import progress, say
 from clip_voso.base.errors import VosoError
-from clip_voso.training.checkpoints import Checkpoint
+from clip_voso.training.checkpoints import Checkpoint, Scaler
 from clip_voso.training.runs import Run
 
 SECONDS_BETWEEN_CHECKPOINTS = 10
@@ -23,11 +23,12 @@ def run_steps(
     optimizer: torch.optim.Optimizer,
     total: int,
     steps_from: Callable[[int], Iterator[tuple[Tensor, float]]],
+    scaler: Scaler = None,
 ) -> None:
     """`steps_from(done)` takes each remaining step, and yields its loss and learning rate."""
     done = 0
     if checkpoint := run.checkpoint(stage):
-        checkpoint.restore(model, optimizer)
+        checkpoint.restore(model, optimizer, scaler)
         done = checkpoint.step
         say(f"resuming from step {done}")
     run.begin(stage, done)
@@ -51,7 +52,7 @@ def run_steps(
             if run.runtime.is_main:
                 run.log(stage, rows)
                 if step == total or time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
-                    Checkpoint.of(step, run.identity, model, optimizer).write(run.checkpoint_path(stage))
+                    Checkpoint.of(step, run.identity, model, optimizer, scaler).write(run.checkpoint_path(stage))
                     saved_at = time.monotonic()
 
 

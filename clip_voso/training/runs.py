@@ -112,6 +112,13 @@ def open_run(
     runtime.wait()
 
 
+def resumed_name(folder: Path, name: str | Path, kind: type[Settings]) -> str | Path:
+    """What a built-in recipe is called now, if the folder holds a run that an earlier release began under `name`."""
+    found = (Checkpoint.read(folder / SCRATCH / f"{stage}.safetensors", quiet=True) for stage in ("cam", "train"))
+    is_older = any(checkpoint and checkpoint.version == 1 for checkpoint in found)
+    return kind.renamed_since_version_1.get(str(name), name) if is_older else name
+
+
 def resumed_recipe(folder: Path, recipe: S) -> S:
     """With the defaults of its day, if the folder holds an unfinished run from an earlier release."""
     found = Checkpoint.read(folder / SCRATCH / "train.safetensors", quiet=True)

@@ -73,7 +73,7 @@ def provenance_of(learner: str, recipe: TrainingRecipe, train: Source, selection
         recipe=recipe.shareable(),
         images=len(selection.train),
         unreadable=len(selection.unreadable),
-        data=_sampled_digest(train) if recipe.shots else _whole_digest(selection),
+        data=sampled_digest(train) if recipe.shots else _whole_digest(selection),
         trained_on=torch.tensor(selection.train.digests).unique(),
     )
 
@@ -140,7 +140,7 @@ def _whole_digest(selection: Selection) -> str:
     return tensor_fingerprint({"images": torch.from_numpy(pairs)})
 
 
-def _sampled_digest(source: Source) -> str:
+def sampled_digest(source: Source) -> str:
     """With few shots most images are never read. So it takes the first of some parts, whatever the seed."""
     parts = source.parts[:1] if source.remote else source.parts[:: -(-len(source.parts) // PARTS_SAMPLED)]
     found = []

@@ -41,10 +41,11 @@ def voso_loss(
 ) -> Tensor:
     """`CE(clean) + g1 * CE(masked) + g2 * CE(mixed)` from the three views' logits.
 
-    A view given as None is left out. With `unknown_logit`, the last column is "none of my classes".
+    A view given as None is left out, and the views may be of the first images only. With `unknown_logit`, the
+    last column is "none of my classes".
     """
     classes = clean.shape[1] - unknown_logit
-    targets = soft_labels(labels, partner_labels, damage, settings, classes, unknown_logit)
+    targets = soft_labels(labels[: len(damage.t1)], partner_labels, damage, settings, classes, unknown_logit)
     weights = settings.masked_weight, settings.mixed_weight
     loss = F.cross_entropy(clean.float(), labels)
     for logits, target, weight in zip((masked, mixed), targets, weights, strict=True):

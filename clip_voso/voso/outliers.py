@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.voso.backgrounds import MOST_REPEATS, PLACES, WINDOW_SHARES, backgrounds
 from clip_voso.voso.regions import region
 from clip_voso.voso.settings import VosoSettings
 
@@ -51,16 +52,32 @@ def make_outliers(
 ) -> Outliers:
     """Both views of a batch, given its saliency in [0, 1]. Partners come from the same batch."""
     count = len(images)
-    draws = draw_damage(settings, rng, count if per_image else 1).to(images.device, non_blocking=True)
+    draws = beside(draw_damage(settings, rng, count if per_image else 1), images)
     damage = Damage(*draws.expand(3, count))
-    partners = torch.from_numpy(rng.permutation(count)).to(images.device, non_blocking=True)
-    fill = noise_like(images, rng) if settings.fill == "noise" else 0.0
+    partners = beside(torch.from_numpy(rng.permutation(count)), images)
+    fill = fill_for(images, saliency, settings, rng)
     return Outliers(
         masked=mask_view(images, saliency, damage.t1, fill),
         mixed=mix_view(images, images[partners], saliency, damage.t2, damage.lam),
         partner_labels=labels[partners],
         damage=damage,
     )
+
+
+def fill_for(images: Tensor, saliency: Tensor, settings: VosoSettings, rng: np.random.Generator) -> Tensor:
+    """What replaces the masked region of each image."""
+    if settings.fill != "background":
+        return noise_like(images, rng) if settings.fill == "noise" else torch.zeros_like(images)
+    share, repeats = rng.uniform(*WINDOW_SHARES), MOST_REPEATS ** rng.random(len(images))
+    jitter = rng.random((len(images), PLACES, PLACES))
+    return backgrounds(
+        images, saliency, share, *(beside(torch.from_numpy(a).float(), images) for a in (repeats, jitter))
+    )
+
+
+def beside(draws: Tensor, other: Tensor) -> Tensor:
+    """On `other`'s device. Only CUDA is done reading unpinned memory when a non-blocking copy returns."""
+    return draws.to(other.device, non_blocking=other.is_cuda)
 
 
 def noise_like(images: Tensor, rng: np.random.Generator) -> Tensor:

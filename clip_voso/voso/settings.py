@@ -19,5 +19,5 @@ class VosoSettings(Settings):
     mixed_weight: NonNegativeFloat = setting(1.0, "g2, the weight of the mixed view; 0 leaves the view out")
     masked_temperature: PositiveFloat = setting(100.0, "T of the masked view, on a 0-255 scale")
     mixed_temperature: PositiveFloat = setting(100.0, "T of the mixed view, on a 0-255 scale")
-    fill: Literal["zero", "noise"] = setting("zero", "what replaces the masked region")
+    fill: Literal["zero", "noise", "background"] = setting("zero", "what replaces the masked region")
     hard_labels: bool = setting(False, "label every outlier as wholly unknown, whatever its damage")

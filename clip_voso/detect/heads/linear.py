@@ -52,6 +52,13 @@ class LdaHead(LinearHead, kind="lda-head"):
         return self.fit(knowledge)
 
 
+def layer_of(head: Head) -> tuple[Tensor, Tensor]:
+    """Its weight and bias, in float64 on the CPU."""
+    if not isinstance(head, LinearHead):
+        raise VosoError("this score needs a detector whose head is one linear layer")
+    return head.weight.cpu().double(), head.bias.cpu().double()
+
+
 def text_logits(knowledge: Knowledge) -> LinearHead:
     weight = (knowledge.text.scale * knowledge.text.class_embeddings).cpu()
     return LinearHead(weight=weight, bias=torch.zeros(len(weight)))

@@ -17,6 +17,10 @@ SCORES = {
     "knn": "distances:NearestNeighbour",
     "react": "activations:React",
     "ash": "activations:Ash",
+    "vim": "vim:Vim",
+    "gen": "gen:Gen",
+    "dice": "dice:Dice",
+    "scale": "scale:Scale",
     "blend": "blend:Blend",
     "witnesses": "witnesses:BestVote",
 }

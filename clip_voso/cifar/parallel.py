@@ -1,0 +1,49 @@
+"""A network whose work on each batch is shared among the processes, with the results that one process would get."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clip_voso.base.runtime import Runtime
+from clip_voso.features.networks import BatchNorm, Classifier
+
+
+class _Total(torch.autograd.Function):
+    """A sum over the processes. Each passes back its own gradient, so DDP's mean is that of the whole batch."""
+
+    @staticmethod
+    def forward(context: Any, runtime: Runtime, share: Tensor) -> Tensor:
+        context.runtime = runtime
+        return runtime.sum(share.clone())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, context.runtime.sum(gradient.clone(memory_format=torch.contiguous_format))
+
+
+class SharedNetwork(nn.Module):
+    """Every process gives it the whole batch and gets every row back, so a loss need not know about processes."""
+
+    def __init__(self, model: Classifier, runtime: Runtime) -> None:
+        super().__init__()
+        self.model, self.runtime = model, runtime
+        self._pooled = torch.compile(model.features, dynamic=False) if runtime.compile else model.features
+        for norm in model.modules():
+            if runtime.world_size > 1 and isinstance(norm, BatchNorm):
+                norm.total = partial(_Total.apply, runtime)
+
+    def forward(self, images: Tensor, auxiliary: bool = False) -> Tensor:
+        return self.model.head(self.features(images, auxiliary))
+
+    def features(self, images: Tensor, auxiliary: bool = False) -> Tensor:
+        runtime = self.runtime
+        rows = slice(runtime.rank, None, runtime.world_size)
+        with runtime.autocast():
+            share = self._pooled(images[rows].contiguous(memory_format=torch.channels_last), auxiliary).float()
+        if runtime.world_size == 1:
+            return share
+        whole = share.new_zeros(len(images), share.shape[1])
+        whole[rows] = share
+        return _Total.apply(runtime, whole)
