@@ -168,7 +168,7 @@ class Runtime:
             dist.all_reduce(tensor)
         return tensor
 
-    def assemble(self, share: torch.Tensor, rows: slice, count: int) -> torch.Tensor:
+    def assemble(self, share: torch.Tensor, rows: slice | torch.Tensor, count: int) -> torch.Tensor:
         """The whole tensor of which each process holds some `rows`. Shares may be uneven or empty."""
         if self.world_size == 1:
             return share

@@ -1,7 +1,7 @@
 """The feature bank: every view of every training image, encoded once and kept in the feature store."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -46,28 +46,53 @@ def open_bank(root: Path, maker: ViewMaker, rows: Rows, views: Collection[str]) 
     ids = {view: maker.row_ids(view, rows) for view in columns}
     lacking = {}
     for view, column in columns.items() if runtime.is_main else ():  # One decides, as another run may be adding rows.
-        if view in VIEWS and not column.has(ids[view]).all():
+        if view in VIEWS and not maker.table.is_streamed and not column.has(ids[view]).all():
             _adopt_version_1(root, column, maker, view, rows, ids[view])
         lacking[view] = ~column.has(ids[view])
     lacking = runtime.gather(lacking)[0]
     missing = np.flatnonzero(np.any(list(lacking.values()), axis=0))
     needed = sum(int(lacking[view].sum()) * column.row_bytes for view, column in columns.items())
     say(f"feature bank {root}: {len(missing)} of {len(rows.images)} rows to encode ({needed / 1e6:,.0f} MB)")
+    require_room(root, needed)
+
+    if maker.table.is_streamed:  # Each process reads whole shards again.
+        own = missing[np.concatenate([missing[:0], *runtime.share(maker.table.by_part(rows.images[missing]))])]
+        maker.table.expect(rows.images[own])
+        chunks = chunks_of(own, maker)
+    else:
+        chunks = runtime.share(chunks_of(missing, maker))
+    with progress("encoding views", sum(map(len, chunks))) as advance:
+        encode_chunks(columns, maker, rows, ids, lacking, chunks, advance)
+    runtime.wait()
+    return {view: ColumnReader(column, ids[view], runtime) for view, column in columns.items()}
+
+
+def require_room(root: Path, needed: int) -> None:
     root.mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(root).free):
         raise VosoError(f"{root} needs {needed / 1e9:.1f} GB but has {free / 1e9:.1f} GB free; see --bank")
 
-    size = BATCHES_PER_CHUNK * runtime.batch_size(maker.encoder.preprocess.size)
-    chunks = runtime.share([missing[start : start + size] for start in range(0, len(missing), size)])
+
+def chunks_of(missing: np.ndarray, maker: ViewMaker) -> Sequence[np.ndarray]:
+    size = BATCHES_PER_CHUNK * maker.encoder.runtime.batch_size(maker.encoder.preprocess.size)
+    return [missing[start : start + size] for start in range(0, len(missing), size)]
+
+
+def encode_chunks(
+    columns: Mapping[str, Column],
+    maker: ViewMaker,
+    rows: Rows,
+    ids: Mapping[str, np.ndarray],
+    lacking: Mapping[str, np.ndarray],
+    chunks: Sequence[np.ndarray],
+    advance: Callable[[int], None] = lambda count: None,
+) -> None:
     jobs = ((rows.take(chunk), [view for view in columns if lacking[view][chunk].any()]) for chunk in chunks)
-    with progress("encoding views", sum(map(len, chunks))) as advance:
-        for chunk, encoded in zip(chunks, maker.encode(jobs), strict=True):
-            for view, values in encoded.items():
-                new = lacking[view][chunk]
-                columns[view].write(ids[view][chunk[new]], values.cpu()[torch.from_numpy(new)])
-            advance(len(chunk))
-    runtime.wait()
-    return {view: ColumnReader(column, ids[view], runtime) for view, column in columns.items()}
+    for chunk, encoded in zip(chunks, maker.encode(jobs), strict=True):
+        for view, values in encoded.items():
+            new = lacking[view][chunk]
+            columns[view].write(ids[view][chunk[new]], values.cpu()[torch.from_numpy(new)])
+        advance(len(chunk))
 
 
 def _adopt_version_1(root: Path, column: Column, maker: ViewMaker, view: str, rows: Rows, ids: np.ndarray) -> None:

@@ -45,7 +45,7 @@ class Plan:
 def bank_batches(bank: Mapping[str, ColumnReader], maker: ViewMaker, plan: Plan, start: int) -> Iterator[Batch]:
     def read(step: int) -> Batch:
         numbers = plan.numbers(step)
-        return {view: column[numbers] for view, column in bank.items()} | _labels(maker, plan.rows(step))
+        return {view: column[numbers] for view, column in bank.items()} | labels_of(maker, plan.rows(step))
 
     return prefetch(read, range(start, plan.steps), threads=1)
 
@@ -57,10 +57,10 @@ def fresh_batches(views: Collection[str], maker: ViewMaker, plan: Plan, start: i
     shares = maker.encode((plan.rows(step).take(own), sorted(views)) for step in steps)
     for step, share in zip(steps, shares, strict=True):
         batch = {view: runtime.assemble(values, own, plan.batch_size) for view, values in share.items()}
-        yield batch | _labels(maker, plan.rows(step))
+        yield batch | labels_of(maker, plan.rows(step))
 
 
-def _labels(maker: ViewMaker, rows: Rows) -> dict[str, Tensor]:
+def labels_of(maker: ViewMaker, rows: Rows) -> dict[str, Tensor]:
     labels = torch.from_numpy(maker.table.labels[np.stack([rows.images, maker.partners(rows)])])
     return dict(zip(("labels", "partner_labels"), maker.encoder.runtime.upload(labels), strict=True))
 

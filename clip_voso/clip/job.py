@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,11 @@ from clip_voso.clip.batches import Plan, bank_batches, fresh_batches
 from clip_voso.clip.held_out_prompts import held_out_contexts
 from clip_voso.clip.losses import LOSSES, Loss, inputs_of
 from clip_voso.clip.recipe import PromptRecipe
+from clip_voso.clip.streaming import BankFiller, StreamedPlan
 from clip_voso.clip.trainer import ClassEncoder, PromptTrainer, initial_context
 from clip_voso.clip.views import VIEWS, Rows, ViewMaker, view_of
 from clip_voso.data.classes import ClassList
-from clip_voso.data.samples import Source
+from clip_voso.data.samples import Source, count_of
 from clip_voso.data.tables import read_lines
 from clip_voso.detect.class_text import ClassText
 from clip_voso.detect.detector import Detector
@@ -34,8 +35,8 @@ from clip_voso.detect.memory import ROWS_PER_UPDATE, Examples, Memory
 from clip_voso.detect.scores.lookup import find_score
 from clip_voso.features.clip.prompt import class_prompts
 from clip_voso.features.clip.shortlist import embed_words, far_words
-from clip_voso.features.clip.vision import open_clip_encoder
-from clip_voso.features.encoder import FeatureSpec
+from clip_voso.features.clip.vision import ClipEncoder, open_clip_encoder
+from clip_voso.features.encoder import Encoder, FeatureSpec
 from clip_voso.features.opening import with_second_encoder
 from clip_voso.training.runs import Run, open_run, resumed_recipe
 from clip_voso.training.stages import choose_images, finish, held_out_source, provenance_of
@@ -75,15 +76,25 @@ def train_prompt(
         vocabulary_share=recipe.negative_share,
     )
 
+    @cache
+    def open_encoders() -> tuple[ClipEncoder, tuple[Encoder, ...]]:
+        encoder = open_clip_encoder(recipe.backbone, runtime)
+        if not encoder.has_patches and ("patches" in inputs or score.lacks((OFFERS | head.offers) - {"patches"})):
+            raise VosoError(f"this recipe needs patch features, which {recipe.backbone} does not give")
+        return encoder, with_second_encoder(encoder, recipe.second_encoder if recipe.weighs_witnesses else None)
+
+    def fill_bank(foreseen: ClassList) -> BankFiller:
+        encoders, views = open_encoders()[1], {"clean", *inputs}.intersection(VIEWS)
+        return BankFiller(bank, recipe, encoders, views, head.inputs(encoders), foreseen, count_of(train.parts))
+
     with open_run(out, recipe, runtime, overwrite, log_with) as run:
         run.refuse_other_settings()
         fewest = 1 if recipe.weighs_witnesses else 2
         cross_fitted = "witnesses" in score.requires
-        selection = choose_images(run, recipe, train, val, classes, cross_fitted=cross_fitted, fewest_classes=fewest)
-        encoder = open_clip_encoder(recipe.backbone, runtime)
-        if not encoder.has_patches and ("patches" in inputs or score.lacks((OFFERS | head.offers) - {"patches"})):
-            raise VosoError(f"this recipe needs patch features, which {recipe.backbone} does not give")
-        encoders = with_second_encoder(encoder, recipe.second_encoder if recipe.weighs_witnesses else None)
+        selection = choose_images(
+            run, recipe, train, val, classes, cross_fitted=cross_fitted, fewest_classes=fewest, consumer=fill_bank
+        )
+        encoder, encoders = open_encoders()
         classes, specs = selection.classes, head.inputs(encoders)
         run.data["weights"] = encoder.identity.weights
         run.refuse_other_settings()
@@ -126,6 +137,9 @@ def _learn_prompt(
         also = map(view_of, specs) if recipe.centre_first and recipe.draws == 1 else ()
         columns = open_bank(bank, maker, plan.all_rows(), {*views, *also})
         batches = partial(bank_batches, {view: columns[view] for view in sorted(views)}, maker, plan)
+    elif maker.table.is_streamed:
+        plan = StreamedPlan(maker)
+        batches = partial(plan.batches, views)
     else:
         batches = partial(fresh_batches, views, maker, plan)
     say(f"{plan.steps} steps of {plan.batch_size} images, in {runtime.precision} on {runtime.device.type}")

@@ -94,8 +94,8 @@ class ViewMaker:
         return row_ids(ids, table.digests[self.partners(rows)]) if view == "mixed" else ids
 
     def partners(self, rows: Rows) -> np.ndarray:
-        """Any other training image, whatever its class."""
-        count = len(self.table)
+        """Any other training image, whatever its class. Of streamed images, one of those that were kept."""
+        count = self.table.always_at_hand
         offsets = row_ids(rows.draws, self.table.lots[rows.images]) % np.uint64(max(count - 1, 1))
         return (rows.images + 1 + offsets.astype(np.int64)) % count
 

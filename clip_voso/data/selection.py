@@ -97,6 +97,8 @@ def _block_taker(source: Source, classes: ClassList | None, consumer: Consumer) 
         classes = ClassList.found_in(source, labels)
     elif source.known_labels:
         classes = classes.take(sorted(set(map(classes.matcher(source), source.known_labels))))
+    names = ", ".join(classes.names[:10]) + ", ..." * (len(classes) > 10)
+    say(f"streaming {source.name}, which should hold {len(classes)} classes: {names}")
     match, consume = classes.matcher(source), cache(lambda: consumer(classes))
 
     def take_block(table: pa.Table, contents: dict[int, bytes]) -> None:

@@ -16,7 +16,7 @@ from clip_voso.base.hashing import fingerprint, tensor_fingerprint
 from clip_voso.data.classes import ClassList
 from clip_voso.data.decoding import UnreadableImage
 from clip_voso.data.samples import Source, count_of, digest
-from clip_voso.data.selection import Selection, select_images
+from clip_voso.data.selection import Consumer, Selection, select_images
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.provenance import Provenance
 from clip_voso.detect.threshold import images_needed
@@ -37,6 +37,7 @@ def choose_images(
     *,
     cross_fitted: bool = False,
     fewest_classes: int = 2,
+    consumer: Consumer | None = None,
 ) -> Selection:
     """A `cross_fitted` detector needs no images held out."""
     if classes:
@@ -51,6 +52,7 @@ def choose_images(
         hold_out=0 if val or cross_fitted else recipe.calibration_images,
         fewest_held_out=images_needed(recipe.accept),
         fewest_classes=fewest_classes,
+        consumer=consumer,
     )
     if val:
         selection.classes.check(val, unlabelled_ok=True)
