@@ -71,8 +71,9 @@ def test_retries_are_bounded_and_hide_signatures(server):
 
 def test_training_downloads_each_shard_once_even_if_it_is_resumed(server, run, quick, tmp_path):
     command = "train", *quick, "--train", server.url, "--out", tmp_path / "run"
-    (tmp_path / "blocked").touch()
-    assert "blocked" in refused(*command, "--bank", tmp_path / "blocked")
+    away = (last := server.folder / "clip-voso-000002.tar").rename(tmp_path / "away")
+    assert "000002.tar: HTTP 404" in refused(*command)
+    away.rename(last)
     cli(*command)
     assert [count for name, count in server.requests.items() if name.endswith(".tar")] == [1, 1, 1]
     ours, theirs = (load_file(folder / "detector.safetensors")["text.context"] for folder in (tmp_path / "run", run))
