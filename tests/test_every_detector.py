@@ -10,7 +10,7 @@ import torch
 from conftest import COLOURS, ROOT, cli, make_images
 from golden.inputs import write_inputs
 
-from clip_voso import Detector, VosoError
+from clip_voso import Detector, VosoError, review
 from clip_voso.detect.scores import SCORE_NAMES
 from clip_voso.detect.scores.lookup import find_score
 
@@ -140,3 +140,12 @@ def test_it_refuses_what_is_no_image(detector):
         with pytest.raises(VosoError, match="`images`"):
             detector.predict(images)
     assert detector.predict([]) == []
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_it_can_be_reviewed(detector, paths, tmp_path, monkeypatch, count):
+    monkeypatch.setattr("clip_voso.features.clip.vocabulary.packaged_words", lambda kind: list(map(str, range(99))))
+    groups = review(paths[:count], detector, tmp_path).groups
+    found = {path: one for group in groups for path, one in zip(group.paths, group.predictions, strict=True)}
+    assert [found[path].is_id for path in paths[:count]] == [one.is_id for one in detector.predict(paths[:count])]
+    assert '"saliency": null' not in (tmp_path / "review.html").read_text(encoding="utf-8")
