@@ -14,8 +14,7 @@ import torch.nn.functional as F
 
 from clip_voso.base.defaults import DEFAULT_BACKBONE
 from clip_voso.base.runtime import Runtime
-from clip_voso.features.clip import vocabulary
-from clip_voso.features.clip.shortlist import NOUNS_PER_GUIDE
+from clip_voso.features.clip.shortlist import NOUNS_PER_GUIDE, all_nouns, embed_words
 from clip_voso.features.clip.vision import open_clip_encoder
 
 # WordNet's lexicographer files
@@ -39,7 +38,7 @@ def write(kind: str, lines: list[str]) -> None:
 
 
 def nearest_guides() -> list[str]:
-    _, nouns = vocabulary.nouns(open_clip_encoder(DEFAULT_BACKBONE, Runtime.single()).text)
+    nouns = embed_words(open_clip_encoder(DEFAULT_BACKBONE, Runtime.single()).text, all_nouns(), "nouns")
     nouns = F.normalize(nouns - nouns.mean(dim=0), dim=1)
     guides = nouns[::NOUNS_PER_GUIDE]
     return [str(guide) for block in nouns.split(4096) for guide in (block @ guides.T).argmax(dim=1).tolist()]

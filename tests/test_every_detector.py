@@ -143,8 +143,7 @@ def test_it_refuses_what_is_no_image(detector):
 
 
 @pytest.mark.parametrize("count", [1, 16])
-def test_it_can_be_reviewed(detector, paths, tmp_path, monkeypatch, count):
-    monkeypatch.setattr("clip_voso.features.clip.vocabulary.packaged_words", lambda kind: list(map(str, range(99))))
+def test_it_can_be_reviewed(detector, paths, tmp_path, count):
     groups = review(paths[:count], detector, tmp_path).groups
     found = {path: one for group in groups for path, one in zip(group.paths, group.predictions, strict=True)}
     assert [found[path].is_id for path in paths[:count]] == [one.is_id for one in detector.predict(paths[:count])]

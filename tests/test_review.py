@@ -15,7 +15,7 @@ from sklearn.metrics import adjusted_rand_score
 import clip_voso
 from clip_voso import Detector
 from clip_voso.detect.memory import Examples
-from clip_voso.features.clip import vocabulary
+from clip_voso.features.clip import shortlist, vocabulary
 from clip_voso.features.encoder import EMBEDDING, extract
 from clip_voso.report.review import grouping, layout, reasons
 
@@ -60,8 +60,11 @@ def test_the_page_holds_each_image_once_with_the_verdict_of_score(run, data, inb
     assert "already exists" in refused("review", *command, tmp_path)
 
 
-def test_a_training_image_is_its_own_nearest_and_has_the_nearest_word(run, data, tmp_path):
-    detector = Detector.load(run)
+def test_a_training_image_is_its_own_nearest_and_has_the_nearest_word(run, data, tmp_path, monkeypatch):
+    detector, words = Detector.load(run), ["anvil", "bolt", "cog", "dowel", "eyelet"]
+    embeddings = F.normalize(torch.randn(5, 24, generator=torch.Generator().manual_seed(0)))
+    embeddings[:3] = F.normalize(detector.knowledge.statistics.means.float())
+    monkeypatch.setattr(shortlist, "nouns_for", lambda *_: (words, embeddings))
     held = held_by(clip_voso.review(data / "train", run, tmp_path).page)
     own = [
         image
@@ -69,7 +72,6 @@ def test_a_training_image_is_its_own_nearest_and_has_the_nearest_word(run, data,
         if held["training"][str(image["neighbours"][0][0])]["key"] == image["key"]
     ]
     assert len(own) == detector.provenance.images
-    words, embeddings = vocabulary.nouns(detector.knowledge.tower, detector.knowledge.text.vocabulary_share)
     for image in own[::8]:
         pixels = detector.encoder.preprocess.pixels(Image.open(image["path"]))
         example = held["training"][str(image["neighbours"][0][0])]
@@ -140,7 +142,14 @@ def test_similar_groups_lie_together():
 
 def test_the_plain_word_is_suggested_first_and_no_class_is_a_rival(run, monkeypatch):
     words = ["Red Fox", "lycopene", "plum tomato", "cherry tomato", "beef tomato", "kit fox"]
-    monkeypatch.setattr(vocabulary, "nouns", lambda *_: (words, torch.arange(6.0, 0, -1)[:, None]))
-    rivals = reasons.RivalWords(Detector.load(run))
+    monkeypatch.setattr(shortlist, "nouns_for", lambda *_: (words, torch.arange(6.0, 0, -1)[:, None]))
+    rivals = reasons.RivalWords(Detector.load(run), torch.ones(1, 1))
     assert rivals.nearest(torch.ones(1, 1), 1) == [["lycopene"]]
     assert rivals.names(torch.ones(1, 1), 3) == [["tomato", "lycopene", "plum tomato"]]
+
+
+def test_nouns_for_images_come_with_their_own_embeddings_and_name_no_people(run):
+    tower = Detector.load(run, precision="fp32").knowledge.tower
+    words, embeddings = shortlist.nouns_for(tower, torch.randn(3, 24, generator=torch.Generator().manual_seed(0)), 0.05)
+    assert len(words) == len(set(words)) > 200 and not set(words) & set(vocabulary.packaged_words("people-and-amounts"))
+    torch.testing.assert_close(embeddings, tower.embed_templates(words, ["the nice {}."]), atol=2e-3, rtol=0)

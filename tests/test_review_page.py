@@ -95,7 +95,7 @@ def test_by_keyboard_over_a_reload_and_into_learn(visit, review, run, inbox, tmp
     moved = open_labelled(f"{csv}::{tmp_path / 'Downloads'}", ClassList((), (), ()))
     assert all(sample.content.path == str(tmp_path / "Downloads" / sample.key) for sample in moved.samples())
     cli("learn", csv, "--detector", run, "--out", tmp_path / "learned.safetensors")
-    assert Detector.load(tmp_path / "learned.safetensors").classes.names[-1] == "snowy x owl"
+    assert Detector.load(tmp_path / "learned.safetensors").classes.names[3:] == ("snowy x owl",)
 
 
 def test_by_mouse(visit, review, tmp_path):

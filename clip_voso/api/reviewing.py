@@ -20,9 +20,9 @@ from clip_voso.data.samples import Sample, Source, digest
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.prediction import Prediction
 from clip_voso.report.review.findings import SMALL_SIDE, Findings, examine, thumbnail
-from clip_voso.report.review.layout import Section, arrange
+from clip_voso.report.review.layout import Section, arrange, with_words
 from clip_voso.report.review.page import describe_images, write_page
-from clip_voso.report.review.reasons import RivalWords, nearest_examples
+from clip_voso.report.review.reasons import nearest_examples
 from clip_voso.training.whereabouts import noted_samples
 
 PAGE, COPIES = "review.html", "images"
@@ -65,12 +65,9 @@ def review(
     places = _training_places(opened, train, None if isinstance(detector, Detector) else detector)
 
     found = examine(opened, source, adapt, cache_path(cache))
-    words = RivalWords(opened) if opened.knowledge.class_text else None
-    groups = arrange(opened, found, words)
+    groups, rivals = with_words(opened, found, arrange(opened, found))
     shown = sorted(row for group in groups for row in group.rows)
     files = _files(source, {found.positions[row]: row for row in shown}, folder / COPIES)
-    nearest_words = words.nearest(found.embeddings[0][shown], 1) if words else []
-    rivals = {row: word for row, (word,) in zip(shown, nearest_words, strict=False)}
     neighbours, training = _neighbours(opened, found, shown, places)
 
     notes = _notes(found, len(shown), training.values())

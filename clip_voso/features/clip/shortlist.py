@@ -20,6 +20,7 @@ NOUNS_PER_GUIDE = 28
 PHRASES = 2048
 FAR_SHARE = 0.2
 RIVALS_OF_ANY_LIST, RIVALS_PER_CLASS, MOST_RIVALS = 1024, 32, 4096
+NOUNS_FOR_IMAGES = 3072
 
 
 def all_nouns() -> list[str]:
@@ -46,12 +47,27 @@ def rival_words(tower: TextTower, classes: Tensor, own: Sequence[str] = (), shar
     nouns, (rows, guides) = all_nouns(), _guides(tower, share)
     usual = guides.mean(dim=0)
     closeness = F.normalize(guides - usual, dim=1) @ F.normalize(classes - usual, dim=1).T
-    places = np.full(len(nouns), len(rows))  # Every class gets its nearest guide before any gets its second.
-    places[rows] = closeness.argsort(dim=0, descending=True, stable=True).argsort(dim=0).amin(dim=1).cpu().numpy()
-    guide_rows = np.array(vocabulary.packaged_words("guides"), dtype=np.int64) * NOUNS_PER_GUIDE
     count = share * min(RIVALS_OF_ANY_LIST + RIVALS_PER_CLASS * len(classes), MOST_RIVALS)
-    chosen = np.sort(places[guide_rows].argsort(kind="stable")[: max(8, round(count))])
-    return embed_words(tower, [*(nouns[row] for row in chosen), *own], "rival words")
+    return embed_words(tower, [*(nouns[row] for row in _followers(rows, closeness, count)), *own], "rival words")
+
+
+def nouns_for(tower: TextTower, images: Tensor, share: float = 1.0) -> tuple[list[str], Tensor]:
+    """Nouns to show a person for these image embeddings, and theirs. Words for people, slurs among them, stay out."""
+    nouns, (rows, guides) = all_nouns(), _guides(tower, share)
+    near = np.setdiff1d(_followers(rows, guides @ images.to(guides.device).T, share * NOUNS_FOR_IMAGES), rows)
+    words, people = [nouns[row] for row in (*rows, *near)], set(vocabulary.packaged_words("people-and-amounts"))
+    # Each batch of images has its own, so they are not worth a place in the cache.
+    prompts = [CLASS_TEMPLATE.replace("{}", word) for word in words[len(rows) :]]
+    embeddings = torch.cat([guides, tower.embed(tower.tokenize(prompts), exact=False)]) if prompts else guides
+    return [word for word in words if word not in people], embeddings[[word not in people for word in words]]
+
+
+def _followers(rows: np.ndarray, closeness: Tensor, count: float) -> np.ndarray:
+    """The nouns whose guides, at `rows`, are closest. Each column gets its nearest guide before any gets its second."""
+    guide_rows = np.array(vocabulary.packaged_words("guides"), dtype=np.int64) * NOUNS_PER_GUIDE
+    places = np.full(len(all_nouns()), len(rows))
+    places[rows] = closeness.argsort(dim=0, descending=True, stable=True).argsort(dim=0).amin(dim=1).cpu().numpy()
+    return np.sort(places[guide_rows].argsort(kind="stable")[: max(8, round(count))])
 
 
 def _guides(tower: TextTower, share: float) -> tuple[np.ndarray, Tensor]:

@@ -47,12 +47,6 @@ def embed_vocabulary(tower: TextTower, share: float = 1.0) -> dict[str, Tensor]:
     return vocabulary
 
 
-def nouns(tower: TextTower, share: float = 1.0) -> tuple[list[str], Tensor]:
-    """The words that can name a thing, and their embeddings."""
-    kinds, embedded = ("nouns", "animals-and-food"), embed_vocabulary(tower, share)
-    return [word for kind in kinds for word in _some(kind, share)], torch.cat([embedded[kind] for kind in kinds])
-
-
 def _some(kind: str, share: float) -> list[str]:
     words = packaged_words(kind)
     return [words[i] for i in evenly(len(words), share * len(words))]

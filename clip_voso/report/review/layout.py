@@ -22,7 +22,7 @@ class Group(NamedTuple):
     section: Section
     rows: list[int]  # Of the findings
     closest_class: str  # The class that most of its images got
-    words: list[str]
+    words: tuple[str, ...] = ()  # Suggested names
 
 
 def class_labels(detector: Detector) -> list[str]:
@@ -38,7 +38,7 @@ def known_scores(detector: Detector) -> np.ndarray:
     return np.sort(detector.calibration.scores.numpy())
 
 
-def arrange(detector: Detector, found: Findings, words: RivalWords | None) -> list[Group]:
+def arrange(detector: Detector, found: Findings) -> list[Group]:
     assert detector.threshold
     scores, classes, limit = found.outputs.scores, found.outputs.classes, detector.threshold.value
     known = known_scores(detector) if len(known_scores(detector)) else scores
@@ -53,10 +53,21 @@ def arrange(detector: Detector, found: Findings, words: RivalWords | None) -> li
         "borderline": alike.groups(np.sort(borderline)),
         "accepted": [accepted[classes[accepted] == row] for row in np.unique(classes[accepted])],
     }
-    groups = [(section, rows) for section, members in sections.items() for rows in members]
-    centres = torch.stack([found.embeddings[0][rows].mean(dim=0) for _, rows in groups])
-    names = words.names(centres, SUGGESTED_WORDS) if words else [[] for _ in groups]
     return [
-        Group(section, rows.tolist(), labels[np.bincount(classes[rows]).argmax()], suggested)
-        for (section, rows), suggested in zip(groups, names, strict=True)
+        Group(section, rows.tolist(), labels[np.bincount(classes[rows]).argmax()])
+        for section, members in sections.items()
+        for rows in members
     ]
+
+
+def with_words(detector: Detector, found: Findings, groups: list[Group]) -> tuple[list[Group], dict[int, str]]:
+    """The groups with suggested names, and the rival word of each of their images."""
+    if not detector.knowledge.class_text:
+        return groups, {}
+    embeddings, rows = found.embeddings[0], [row for group in groups for row in group.rows]
+    centres = torch.stack([embeddings[group.rows].mean(dim=0) for group in groups])
+    doubtful = sum(group.section != "accepted" for group in groups)
+    words = RivalWords(detector, centres[: doubtful or None])
+    names = words.names(centres, SUGGESTED_WORDS)
+    named = [group._replace(words=tuple(suggested)) for group, suggested in zip(groups, names, strict=True)]
+    return named, {row: word for row, (word,) in zip(rows, words.nearest(embeddings[rows], 1), strict=True)}

@@ -53,13 +53,13 @@ def nearest_examples(embeddings: Sequence[Tensor], examples: Examples) -> tuple[
 
 
 class RivalWords:
-    """The nouns of the vocabulary that are no class's name."""
+    """Nouns that may suit some images, given as CLIP embeddings, and that are no class's name."""
 
-    def __init__(self, detector: Detector) -> None:
-        from clip_voso.features.clip import vocabulary
+    def __init__(self, detector: Detector, images: Tensor) -> None:
+        from clip_voso.features.clip import shortlist
 
         knowledge, self.class_names = detector.knowledge, set(map(canonical, detector.classes.names))
-        words, embeddings = vocabulary.nouns(knowledge.tower, knowledge.text.vocabulary_share)
+        words, embeddings = shortlist.nouns_for(knowledge.tower, images, knowledge.text.vocabulary_share)
         rows = {canonical(word): row for row, word in enumerate(words)}
         kept = [row for spelling, row in rows.items() if spelling not in self.class_names]
         self.words, self.embeddings = [words[row] for row in kept], embeddings[kept].cpu()
