@@ -1,4 +1,4 @@
-"""Our VOSo step against a plain fp32 one that makes its CAMs and masks in NumPy, an image at a time.
+"""Our VOSo steps against the paper's in plain fp32, which makes its CAMs in NumPy, an image at a time.
 
 python scripts/benchmark_cifar.py [--width 64]
 """
@@ -45,6 +45,21 @@ def plain_step(model, optimizer, teacher, images, labels, rng):
     optimizer.step()
 
 
+def step_seconds(width, runtime, rounds):
+    device, rng, preprocess = runtime.device, np.random.default_rng(0), Preprocess((32, 32), MEAN, STD)
+    pixels = torch.randint(256, (128, 3, 32, 32), dtype=torch.uint8, device=device)
+    data = DeviceData(pixels, torch.randint(10, (128,), device=device), 10, Normalise(preprocess).to(device))
+    teacher, model = (Classifier("resnet18", width, 10, dual).to(device) for dual in (False, True))
+    encoder = ResNetEncoder("resnet18", width, teacher.eval().inference_weights(), preprocess, runtime)
+    saliency = partial(encoder.top_class_saliency, weight=teacher.head.weight, bias=teacher.head.bias)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, nesterov=True, weight_decay=5e-4)
+    jobs = {"plain": partial(plain_step, model, optimizer, teacher, data.normalise(pixels), data.labels, rng)}
+    for name in ("voso-paper", "voso"):
+        trainer = NetworkTrainer(data, FewClassRecipe.resolve(name, width=width), runtime, saliency)
+        jobs[name] = partial(trainer.step, torch.arange(128, device=device), rng, 0.01)
+    return side_by_side(jobs, rounds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=64)
@@ -54,20 +69,9 @@ def main():
     args = parser.parse_args()
 
     describe(runtime := Runtime.single(args.precision, compile=args.compile))
-    device, rng, preprocess = runtime.device, np.random.default_rng(0), Preprocess((32, 32), MEAN, STD)
-    pixels = torch.randint(256, (128, 3, 32, 32), dtype=torch.uint8, device=device)
-    data = DeviceData(pixels, torch.randint(10, (128,), device=device), 10, Normalise(preprocess).to(device))
-    teacher, model = (Classifier("resnet18", args.width, 10, dual).to(device) for dual in (False, True))
-    encoder = ResNetEncoder("resnet18", args.width, teacher.eval().inference_weights(), preprocess, runtime)
-    saliency = partial(encoder.top_class_saliency, weight=teacher.head.weight, bias=teacher.head.bias)
-    trainer = NetworkTrainer(data, FewClassRecipe(width=args.width), runtime, saliency)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, nesterov=True, weight_decay=5e-4)
-    jobs = {
-        "plain": partial(plain_step, model, optimizer, teacher, data.normalise(pixels), data.labels, rng),
-        "ours": partial(trainer.step, torch.arange(128, device=device), rng, 0.01),
-    }
-    plain, ours = side_by_side(jobs, args.rounds).values()
-    print(f"width {args.width}: plain {plain:.3f} s, ours {ours:.3f} s, {plain / ours:.2f}x")
+    seconds = step_seconds(args.width, runtime, args.rounds)
+    for name, time in seconds.items():
+        print(f"width {args.width}, {name}: {time:.3f} s, {seconds['plain'] / time:.2f}x")
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ def text_step(backbone, stock, runtime):
         cosine = F.cosine_similarity(gradients[precision].flatten(), gradients["plain"].flatten(), dim=0)
         speed = seconds["plain"] / seconds[precision]
         print(f"  packed in {precision}: {seconds[precision]:.3f} s, {speed:.1f}x, gradient cosine {cosine:.6f}")
+    return seconds
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clip_voso.api.suite_runs import UNTRAINED_SETTINGS, Job, Runs
+from clip_voso.api.suite_runs import Job, Runs
 from clip_voso.base.errors import VosoError, expect
 from clip_voso.base.runtime import Runtime, Where
 from clip_voso.data.classes import ClassList
@@ -68,7 +68,7 @@ def _plan(suite: Suite, file: Path) -> Iterator[tuple[str, int | None, Job]]:
         learner, settings = suite.learner_of(method), suite.settings_of(method)
         recipe = str(file.parent / method.recipe) if method.recipe.endswith(".toml") else method.recipe
         jobs: list[tuple[int | None, Job]] = [(None, Job(learner, recipe, settings))]
-        if learner not in UNTRAINED_SETTINGS:
+        if learner != "zero-shot":
             every_shots: Sequence[int | None] = suite.shots or (None,)
             jobs = [
                 (shots, Job(learner, recipe, settings | {"seed": seed} | ({} if shots is None else {"shots": shots})))

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from clip_voso.api.training import train, train_resnet
@@ -17,17 +18,19 @@ from clip_voso.cifar.recipe import NETWORK_SETTINGS, CifarRecipe, FewClassRecipe
 from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.data.classes import ClassList, load_classes
 from clip_voso.data.samples import Source
+from clip_voso.data.selection import select_images
 from clip_voso.data.sources import open_source
 from clip_voso.detect.detector import Detector
 from clip_voso.detect.heads.linear import LdaHead
 from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.learning import labelled_examples
+from clip_voso.detect.memory import Examples, Memory
 from clip_voso.detect.provenance import Provenance
-from clip_voso.detect.scores.lookup import find_score
 from clip_voso.evaluation.suite import Learner, Suite, located
 from clip_voso.features.opening import open_backbone
 from clip_voso.training.stages import sampled_digest
 
-UNTRAINED_SETTINGS = {"zero-shot": ("backbone", "templates"), "slda": ("backbone",)}
+UNTRAINED_SETTINGS = {"zero-shot": ("backbone", "templates"), "slda": ("backbone", "seed", "shots")}
 
 
 class Job(NamedTuple):
@@ -81,12 +84,20 @@ class Runs:
                 raise VosoError("zero-shot methods need `classes` in the suite file, or a labelled `id` set")
             return Detector.zero_shot(names, **job.settings, device=self.runtime), None
         if job.learner == "slda":
-            encoder = open_backbone(job.settings.get("backbone", DEFAULT_BACKBONE), self.runtime)
-            knowledge = Knowledge((encoder,), ClassList((), (), ()))
-            empty = Detector(knowledge, LdaHead(), find_score("mahalanobis"), Provenance(learner="slda"))
-            return empty.partial_fit(self.sources["train"], names=self.classes, cache=self.out / "cache"), None
+            return self._lda(job), None
         folder = self._finished(job)
         return Detector.load(folder, device=self.runtime), _seconds(folder) or None
+
+    def _lda(self, job: Job) -> Detector:
+        encoder = open_backbone(job.settings.get("backbone", DEFAULT_BACKBONE), self.runtime)
+        with TemporaryDirectory() as scratch:
+            sampling = {"seed": job.settings["seed"], "shots": job.settings.get("shots", 0)}
+            chosen = select_images(self.sources["train"], self.classes, self.runtime, Path(scratch), **sampling)
+            images = chosen.train.as_source("the training images")
+            batches = labelled_examples([encoder], images, int, self.out / "cache")
+            examples = Examples.joined([batch for share in self.runtime.gather(list(batches)) for batch in share])
+        knowledge = Knowledge((encoder,), chosen.classes, memory=Memory.of([examples], len(chosen.classes)))
+        return Detector.assemble(knowledge, LdaHead().fit(knowledge), "mahalanobis", Provenance(learner="slda"))
 
     def _finished(self, job: Job) -> Path:
         if job.network and job.network.loss == "cross-entropy":
