@@ -94,8 +94,8 @@ class Runs:
             sampling = {"seed": job.settings["seed"], "shots": job.settings.get("shots", 0)}
             chosen = select_images(self.sources["train"], self.classes, self.runtime, Path(scratch), **sampling)
             images = chosen.train.as_source("the training images")
-            batches = labelled_examples([encoder], images, int, self.out / "cache")
-            examples = Examples.joined([batch for share in self.runtime.gather(list(batches)) for batch in share])
+            own = [Examples.joined([batch]) for batch in labelled_examples([encoder], images, int, self.out / "cache")]
+            examples = Examples.joined([batch for share in self.runtime.gather(own) for batch in share])
         knowledge = Knowledge((encoder,), chosen.classes, memory=Memory.of([examples], len(chosen.classes)))
         return Detector.assemble(knowledge, LdaHead().fit(knowledge), "mahalanobis", Provenance(learner="slda"))
 
