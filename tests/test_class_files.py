@@ -45,6 +45,7 @@ def positions(classes, labels, **details):
         "0\ttabby cat\n1\tdog\n",
         "01-tabby_cat\n12-dog\n",
         "Spring survey,\n,\nx1,tabby cat\nx2,dog\n",
+        "x1,tabby cat,seen\nx2,dog,new\n",
         "tabby cat;x1\ndog;x2\n",
         "folder,prompt\ncat,tabby cat\nhound,dog\n",
         "sku,name,stock\nc,tabby cat,4\nd,dog,4\n",
@@ -91,6 +92,7 @@ def test_wordnet_lists(read, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("0,cat,seen\n1,dog,new\n", "has 3 columns"),
         ("a,cat,seen\nb,dog,new\n", "has 3 columns"),
         ('{"0": "cat", "1": "dog", "note": "x"}', "'note' is not one"),
         ('{"0": "cat", "1": null}', "each class needs a name"),

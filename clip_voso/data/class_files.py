@@ -28,6 +28,7 @@ def read_class_file(path: Path) -> tuple[list[str], list[str] | None]:
     text = read_text(path)
     table = _from_records(path, text) if holds_records(path, text) else _from_lines(path, text)
     columns = _chosen_columns(table)
+    width = len(columns)
     for row, cells in zip(table.rows, zip(*columns, strict=True), strict=False):
         if not all(cells) or SEVERAL_VALUES in cells:
             raise VosoError(
@@ -37,11 +38,17 @@ def read_class_file(path: Path) -> tuple[list[str], list[str] | None]:
     counter = next(filter(counts_up, columns), None) if len(columns) > 1 else None
     if counter:
         order = sorted(range(len(counter)), key=lambda row: int(counter[row]))
-        if len(columns) > 2 or columns[0] is not counter:  # Numbers before a lone name may be folders, and stay.
+        if width > 2 or columns[0] is not counter:  # Numbers before a lone name may be folders, and stay.
             columns.remove(counter)
         columns = [[cells[row] for row in order] for cells in columns]
-    if len(columns) > 2:
-        raise VosoError(f"{path} has {len(columns)} columns; head the two that count `folder` and `name`")
+    if width > 2:
+        if not _are_codes(columns[0]):
+            raise VosoError(f"{path} has {width} columns; head the two that count `folder` and `name`")
+        if columns[2:]:
+            say(
+                f"{path}: {columns[1][0]!r} is taken as the name of {columns[0][0]!r}, and later columns are passed over"
+            )
+        del columns[2:]
     if len(columns) == 2 and all(map(wordnet_id, columns[1])):
         columns = columns[1:] if counter else columns[::-1]
     elif len(columns) == 2 and _are_codes(columns[1]) and not re.search(r"\d", "".join(columns[0])):
