@@ -45,9 +45,7 @@ def read_class_file(path: Path) -> tuple[list[str], list[str] | None]:
         if not _are_codes(columns[0]):
             raise VosoError(f"{path} has {width} columns; head the two that count `folder` and `name`")
         if columns[2:]:
-            say(
-                f"{path}: {columns[1][0]!r} is taken as the name of {columns[0][0]!r}, and later columns are passed over"
-            )
+            say(f"{path}: {columns[1][0]!r} is taken as the name of {columns[0][0]!r}; later columns are passed over")
         del columns[2:]
     if len(columns) == 2 and all(map(wordnet_id, columns[1])):
         columns = columns[1:] if counter else columns[::-1]
