@@ -8,9 +8,9 @@ from typing import Any
 
 from clip_voso.base.errors import VosoError, expect
 from clip_voso.base.runtime import Runtime, Where
-from clip_voso.data.classes import load_classes
+from clip_voso.data.classes import Classes, load_classes
 from clip_voso.data.given import SourceLike, as_source, without_junk
-from clip_voso.detect.detector import Classes, Detector
+from clip_voso.detect.detector import Detector
 
 
 def train(

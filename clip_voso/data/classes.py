@@ -175,6 +175,9 @@ class ClassList:
         return _positions(map(canonical, self.names))
 
 
+Classes = str | Path | Sequence[str] | Mapping[Any, str] | ClassList
+
+
 def unlabelled(source: Source) -> VosoError:
     advice = _hint(source) or "; give each class a sub-folder, or use a labelled list"
     return VosoError(f"{source.name} has unlabelled images{advice}")

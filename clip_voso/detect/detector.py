@@ -6,50 +6,42 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from clip_voso.base.console import say, warn
 from clip_voso.base.defaults import DEFAULT_BACKBONE, DEFAULT_SECOND_ENCODER, DEFAULT_TEMPLATE, NamePosition
 from clip_voso.base.errors import VosoError, expect
-from clip_voso.base.errors import unknown as unknown_name
 from clip_voso.base.hashing import fingerprint
 from clip_voso.base.runtime import Runtime, Where
 from clip_voso.base.settings import validated
-from clip_voso.data.classes import ClassList, load_classes
-from clip_voso.data.corrections import open_labelled
-from clip_voso.data.given import Images, SourceLike, as_source, several, to_image, without_junk
+from clip_voso.data.classes import Classes, ClassList, load_classes
+from clip_voso.data.given import Images, SourceLike
 from clip_voso.data.images import Preprocess
-from clip_voso.data.samples import Source, digest
-from clip_voso.data.stream import Item, batched
-from clip_voso.detect.calibration import Calibration, HeldOut, probe_pixels
+from clip_voso.data.samples import Source
+from clip_voso.data.stream import Item
+from clip_voso.detect import calibrating, changing, judging
+from clip_voso.detect.calibration import Calibration, HeldOut
 from clip_voso.detect.class_text import ClassText
 from clip_voso.detect.file import Contents, read_detector, write_detector
 from clip_voso.detect.heads.blend import TextHead
 from clip_voso.detect.heads.head import Head
 from clip_voso.detect.heads.linear import LinearHead
 from clip_voso.detect.heads.witnesses import WitnessHead
-from clip_voso.detect.held_out import HeldOutFilter
 from clip_voso.detect.knowledge import Knowledge, Requirement
-from clip_voso.detect.learning import absorb, absorb_rejects, remember
 from clip_voso.detect.prediction import NO_VERDICT, Outputs, Prediction
 from clip_voso.detect.provenance import Provenance
 from clip_voso.detect.scores.lookup import FunctionScore, ScoreLike, find_score
 from clip_voso.detect.scores.score import Evidence, Score
-from clip_voso.detect.session import KnownImages, Session
 from clip_voso.detect.tally import Tally
-from clip_voso.detect.threshold import Threshold, images_needed
+from clip_voso.detect.threshold import Threshold
 from clip_voso.detect.witnesses.verdict import CrossFit
 from clip_voso.features.classifier import ClassifierEncoder
 from clip_voso.features.encoder import Encoder, Features, FeatureSpec, extract
 from clip_voso.features.opening import open_backbone, with_second_encoder
-from clip_voso.features.stream import feature_batches
-
-Classes = str | Path | Sequence[str] | Mapping[Any, str] | ClassList
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +66,7 @@ class Detector:
     # Making one
 
     @classmethod
-    def assemble(cls, knowledge: Knowledge, head: Head, score: ScoreLike, provenance: Provenance) -> Self:
+    def assemble(cls, knowledge: Knowledge, head: Head, score: ScoreLike, provenance: Provenance) -> "Detector":
         """From a fitted head. The score is fitted here."""
         score = find_score(score, head)
         score.require(knowledge.offers | head.offers)
@@ -82,7 +74,7 @@ class Detector:
         return cls(knowledge, head, score.fit(knowledge, head), provenance)
 
     @classmethod
-    def from_text(cls, knowledge: Knowledge, score: ScoreLike, provenance: Provenance) -> Self:
+    def from_text(cls, knowledge: Knowledge, score: ScoreLike, provenance: Provenance) -> "Detector":
         """From the context or templates of `knowledge`, applied to its class names."""
         text = knowledge.text.for_names(knowledge.tower, knowledge.classes.names)
         knowledge = Knowledge(knowledge.encoders[:1], knowledge.classes, text)
@@ -99,7 +91,7 @@ class Detector:
         model: "Detector | None" = None,
         device: Where = None,
         precision: str = "auto",
-    ) -> Self:
+    ) -> "Detector":
         """Open a run folder or a detector file. One saved from `wrap` needs that wrapped `model` again."""
         expect("path", path, str | os.PathLike, "a run folder or a detector file")
         expect("model", model, Detector | None, "what Detector.wrap returned")
@@ -107,9 +99,11 @@ class Detector:
         stored = read_detector(Path(path), runtime, (backbone, second_encoder), model.encoder if model else None)
         if stored.head is None:
             return cls.from_text(stored.knowledge, score or stored.score, stored.provenance)
-        detector = cls(stored.knowledge, stored.head, stored.score, stored.provenance)._under(stored.calibration)
+        detector = calibrating.sealed(
+            cls(stored.knowledge, stored.head, stored.score, stored.provenance), stored.calibration
+        )
         if detector.calibration and not isinstance(detector.score, FunctionScore):
-            detector = detector._checked_for_precision()
+            detector = calibrating.checked_for_precision(detector)
         return detector.with_score(score) if score else detector
 
     @classmethod
@@ -121,7 +115,7 @@ class Detector:
         templates: str | Sequence[str] = DEFAULT_TEMPLATE,
         device: Where = None,
         precision: str = "auto",
-    ) -> Self:
+    ) -> "Detector":
         """A detector from class names alone: a list, a class file or "imagenet"."""
         from clip_voso.features.clip.templates import load_templates
 
@@ -139,7 +133,7 @@ class Detector:
         name_position: NamePosition = "end",
         device: Where = None,
         precision: str = "auto",
-    ) -> Self:
+    ) -> "Detector":
         """A CoOp or LoCoOp checkpoint. It records no backbone, classes or name position, so you must."""
         from clip_voso.data.coop_file import read_coop_context
 
@@ -160,7 +154,7 @@ class Detector:
         second_encoder: str | None = DEFAULT_SECOND_ENCODER,
         device: Where = None,
         precision: str = "auto",
-    ) -> Self:
+    ) -> "Detector":
         """A detector with no classes yet, which goes by images alone. Give it some with `partial_fit`."""
         encoders = with_second_encoder(open_backbone(backbone, Runtime.of(device, precision)), second_encoder)
         knowledge, head = Knowledge(encoders, ClassList((), (), ())), WitnessHead()
@@ -177,7 +171,7 @@ class Detector:
         std: Sequence[float],
         feature_map: nn.Module | None = None,
         device: Where = None,
-    ) -> Self:
+    ) -> "Detector":
         """Your own classifier, which ends in an nn.Linear. `feature_map` is the layer before its average pool."""
         expect("model", model, nn.Module, "a torch module")
         preprocess = Preprocess(
@@ -260,16 +254,7 @@ class Detector:
 
         With `adapt` they are judged together, and each one's score depends on the others.
         """
-        frozen, preprocess = copy.copy(self), self.encoder.preprocess  # Another thread may call `partial_fit`.
-        tally = frozen.tally(adapt)
-        for batch in batched(several(images), self.runtime.batch_size(preprocess.size)):
-            pixels = torch.stack([preprocess.pixels(to_image(image)) for image in batch])
-            with torch.no_grad():
-                features = extract(self.encoders, self.runtime.upload(pixels), frozen.needs)
-            tally.add(
-                frozen.judge(features), features, [digest(row.numpy().tobytes()) if adapt else 0 for row in pixels]
-            )
-        return frozen.predictions(frozen.judge_together(*tally.joined()) if adapt and tally else tally.outputs())
+        return judging.predict(self, images, adapt)
 
     def judge_source(
         self, source: Source, title: str = "scoring", cache: Path | None = None, adapt: bool = False
@@ -278,41 +263,17 @@ class Detector:
 
         With `adapt`, nothing comes until all is read, and the items' pixels are left empty.
         """
-        tally, waiting = self.tally(adapt), []
-        for items, encoded, features in feature_batches(self.encoders, source, self.needs, title, cache):
-            if not adapt:
-                yield from _paired(items, self.predictions(self.judge(features)) if encoded else [])
-                continue
-            waiting += [item._replace(pixels=None if item.pixels is None else torch.empty(0)) for item in items]
-            if encoded:
-                tally.add(self.judge(features), features, [item.digest for item in encoded])
-        if adapt:
-            shares = self.runtime.gather(tally)
-            found = self.predictions(self.judge_together(*Tally.merged(shares).joined()))
-            yield from _paired(waiting, found[sum(map(len, shares[: self.runtime.rank])) :])
+        return judging.judge_source(self, source, title, cache, adapt)
 
     def judge_together(
         self, embeddings: Sequence[Tensor], outputs: Outputs, digests: np.ndarray | None = None
     ) -> Outputs:
         """`outputs` with each score moved by what the other images show. `embeddings` are what the head reads."""
-        held_out, memory = self._held_out(), self.knowledge.memory
-        with torch.no_grad():
-            labels = self.head(*map(self.runtime.upload, held_out.features)).argmax(dim=-1).cpu()
-        known = KnownImages.of(held_out, labels, memory.examples if memory else None)
-        embeddings = [rows.cpu() for rows in embeddings]
-        if digests is None:
-            digests = np.array([digest(row.half().numpy().tobytes()) for row in embeddings[0]])
-        assert self.threshold
-        return outputs._replace(scores=Session(known, self.threshold.value).scores(embeddings, outputs.scores, digests))
+        return judging.judge_together(self, embeddings, outputs, digests)
 
     def tally(self, adapt: bool) -> Tally:
         """For collecting batches. To adapt it keeps their features too, and fails now if it could not."""
-        return Tally(self.head.inputs(self.encoders) if adapt and self._held_out() else [])
-
-    def _held_out(self) -> HeldOut:
-        if not self.calibration or not self.calibration.held_out:
-            raise VosoError("judging images together needs held-out known ones; `clip-voso calibrate` stores some")
-        return self.calibration.held_out
+        return judging.tally(self, adapt)
 
     @torch.no_grad()
     def judge_pixels(self, pixels: Tensor) -> Outputs:
@@ -350,68 +311,24 @@ class Detector:
 
     # Changing it
 
-    def with_score(self, score: ScoreLike) -> Self:
+    def with_score(self, score: ScoreLike) -> "Detector":
         """Under a built-in score, a `module:function` or a function. Another score drops the threshold."""
-        wanted, own = find_score(score, self.head), self.score
-        if isinstance(wanted, FunctionScore):
-            if isinstance(own, FunctionScore) and own.name == wanted.name and own.function in (None, wanted.function):
-                wanted.require(self.offers)
-                return replace(self, score=wanted)._checked("as it is written now")
-        elif wanted.kind == own.kind and isinstance(score, str):
-            return copy.copy(self)
-        return self._changed(self.knowledge, self.head, wanted, f"it was set for the score {own.name}")
+        return changing.with_score(self, score)
 
-    def with_classes(self, names: Classes) -> Self:
+    def with_classes(self, names: Classes) -> "Detector":
         """For another class list. If these are all its own classes, it keeps what it learned of them.
 
         Otherwise its context (or templates) is applied to the names, and all that came from images is left behind.
         """
-        classes = load_classes(names, fewest_classes=1 if isinstance(self.head, WitnessHead) else 2)
-        rows = self.classes.positions_of(classes)
-        if rows is not None:
-            knowledge = self.knowledge.for_classes(classes, rows)
-            head = self.head.for_classes(knowledge, torch.tensor(rows))
-            reworded = knowledge.class_text and classes.names != tuple(self.classes.names[row] for row in rows)
-            if len(rows) == len(self.classes) and not reworded:
-                return self.assemble(knowledge, head, self.score, self.provenance)._under(self.calibration)
-            head = head.fit(knowledge) if reworded else head
-            return self._changed(knowledge, head, self.score, "it was set for another class list")
-        if not self.knowledge.class_text:
-            raise VosoError("only prompt and zero-shot detectors can be applied to other class names")
-        if self.knowledge.text.is_per_class:
-            raise VosoError("a per-class context cannot be applied to other class names")
-        classes.require_several("a list of other classes")
-        score = self.text_score
-        if self.knowledge.memory:
-            warn(f"it has images of other classes, so only its prompt is used, with the score {score.name}")
-        self._report_drop("it was set for another class list")
-        return self.from_text(replace(self.knowledge, classes=classes), score, self.provenance)
+        return changing.with_classes(self, names)
 
-    def without_classes(self, names: str | Iterable[str]) -> Self:
+    def without_classes(self, names: str | Iterable[str]) -> "Detector":
         """With these classes forgotten, so that their images count as unknown. The others keep their numbers."""
-        gone = {
-            self._position(name)
-            for name in validated("`names`", [names] if isinstance(names, str) else names, list[str])
-        }
-        kept = self.classes.take([row for row in range(len(self.classes)) if row not in gone])
-        return self.with_classes(
-            kept.require_several("what would be left", 1 if isinstance(self.head, WitnessHead) else 2)
-        )
+        return changing.without_classes(self, names)
 
-    def renamed(self, names: Mapping[str, str]) -> Self:
+    def renamed(self, names: Mapping[str, str]) -> "Detector":
         """From old names to new ones. A class can still be found by its folder's name."""
-        wording = list(self.classes.names)
-        changes = {self._position(old): new.strip() for old, new in validated("`names`", names, dict[str, str]).items()}
-        for row, new in changes.items():
-            if not new or list(changes.values()).count(new) > 1 or self.classes.find(new) not in (None, row):
-                raise VosoError(f"{wording[row]!r} cannot be renamed {new!r}, which is empty or means another class")
-            wording[row] = new
-        return self.with_classes(replace(self.classes, names=tuple(wording)))
-
-    def _position(self, name: str) -> int:
-        if (row := self.classes.find(name)) is None:
-            raise unknown_name("class", name, self.classes.names)
-        return row
+        return changing.renamed(self, names)
 
     @property
     def text_score(self) -> Score:
@@ -420,33 +337,20 @@ class Detector:
             return self.score
         return find_score("neglabel" if self.provenance.recipe.get("unknown_logit") else "mcm")
 
-    def with_negative_words(self, words: str | Iterable[str]) -> Self:
+    def with_negative_words(self, words: str | Iterable[str]) -> "Detector":
         """Add your own negative labels, the names of things that must be rejected."""
-        added = validated("`words`", [words] if isinstance(words, str) else words, tuple[str, ...])
-        find_score("neglabel").require(self.offers)
-        text = self.knowledge.text
-        own = tuple(dict.fromkeys((*text.own_words, *filter(None, map(str.strip, added)))))
-        knowledge = replace(self.knowledge, class_text=replace(text, own_words=own, words=None))
-        head = self.head.fit(knowledge) if isinstance(self.head, WitnessHead) and own != text.own_words else self.head
-        changed = self._changed(knowledge, head, self.score, "the negative labels changed")
-        if not changed.score.reads_words:
-            warn(f"the score {self.score.name} reads no negative words here; they count under the score neglabel")
-        return changed
+        return changing.with_negative_words(self, words)
 
-    def without_training(self, templates: str | Sequence[str] = DEFAULT_TEMPLATE) -> Self:
+    def without_training(self, templates: str | Sequence[str] = DEFAULT_TEMPLATE) -> "Detector":
         """The zero-shot detector for the same backbone and classes."""
         from clip_voso.features.clip.templates import load_templates
 
         knowledge = replace(self.knowledge, class_text=ClassText(templates=load_templates(templates)))
         return self.from_text(knowledge, "mcm", Provenance(learner="zero-shot"))
 
-    def fit(self, source: SourceLike, labels: Iterable[str] | None = None, *, cache: Path | None = None) -> Self:
+    def fit(self, source: SourceLike, labels: Iterable[str] | None = None, *, cache: Path | None = None) -> "Detector":
         """With all that came from images fitted afresh on these. A learned context or network stays."""
-        given = as_source(source, labels, split="train")
-        if not len(self.classes):
-            return copy.copy(self).partial_fit(given, cache=cache)
-        knowledge = remember(self.knowledge, self.head.inputs(self.encoders), given, cache)
-        return self._changed(knowledge, self.head.fit(knowledge), self.score, "the detector was fitted again")
+        return changing.fit(self, source, labels, cache)
 
     def partial_fit(
         self,
@@ -456,36 +360,12 @@ class Detector:
         reject: SourceLike | None = None,
         names: Classes | None = None,
         cache: Path | None = None,
-    ) -> Self:
+    ) -> "Detector":
         """Learn, in place, a labelled source, or images and their class names. New names become new classes.
 
         `reject` holds examples of what to reject, which get no class.
         """
-        if reject is not None and not isinstance(self.head, WitnessHead):
-            raise VosoError("only a detector from the default recipe, or from `learn` alone, takes examples to reject")
-        if len(self.classes) and not self.knowledge.class_text and not self.knowledge.memory:
-            raise VosoError("this detector has no statistics of its classes; call `fit` on their images first")
-        specs, knowledge = self.head.inputs(self.encoders), None
-        if images is None and reject is None:
-            raise VosoError("give `images` to learn, or some to `reject`")
-        source, rejects = None, None if reject is None else as_source(reject, argument="reject")
-        if labels is None and isinstance(images, str | os.PathLike):
-            source, rejects = without_junk(open_labelled(os.fspath(images), self.classes), rejects)
-        elif images is not None:
-            source, rejects = without_junk(as_source(images, labels, "images"), rejects)
-            self.classes.refuse_bare_numbers(source.known_labels if source and labels is not None else ())
-        if source:
-            knowledge = absorb(self.knowledge, specs, source, None if names is None else load_classes(names), cache)
-        if rejects and isinstance(self.head, WitnessHead):
-            knowledge = absorb_rejects(knowledge or self.knowledge, specs, rejects, cache)
-        elif rejects:
-            warn(f"the junk of {rejects.name} is left out: only a detector from the default recipe can learn from it")
-        if knowledge:
-            head = self.head.update(knowledge)
-            score = "mahalanobis" if type(self.head) is LinearHead else self.score
-            learned = self._changed(knowledge, head, score, "the detector has learned new images")
-            object.__setattr__(self, "__dict__", vars(learned))  # One step, so other threads see old or new.
-        return self
+        return changing.partial_fit(self, images, labels, reject, names, cache)
 
     # Its threshold
 
@@ -497,129 +377,31 @@ class Detector:
         *,
         unknown: SourceLike | None = None,
         reject: float | None = None,
-    ) -> Self:
+    ) -> "Detector":
         """With a threshold that accepts the share `accept` (0.95) of ID images, set on held-out ones.
 
         Or with one that catches the share `reject` of `unknown` images. Given those, it says what it costs either way.
         """
-        if reject is not None and (accept is not None or unknown is None):
-            raise VosoError("`reject` (--reject) needs `unknown` images, and takes the place of `accept`")
-        accept = 0.95 if accept is None else accept
-        needed = (images_needed(accept), 1) if reject is None else (1, images_needed(reject, "reject"))
-        sources = as_source(source, split="val"), None if unknown is None else as_source(unknown, argument="unknown")
-        found = [
-            self.held_out_images(given, cache, bool(side), needed[side]) for side, given in enumerate(sources) if given
-        ]
-        known, strangers = found[0].scores.numpy(), found[-1].scores.numpy()
-        threshold = None if reject is None else Threshold.catching(strangers, reject, known)
-        calibrated = self.calibrated_on(found[0], threshold or accept)
-        assert calibrated.threshold
-        say(calibrated.threshold.cost(strangers) if sources[1] else calibrated.cost_estimate())
-        return calibrated
+        return calibrating.calibrate(self, source, accept, cache, unknown, reject)
 
     def held_out_images(
         self, source: Source, cache: Path | None = None, unknown: bool = False, fewest: int = 0
     ) -> HeldOut:
         """The images, over all processes, that may set its threshold."""
-        keep, tally = (
-            HeldOutFilter(self.classes, source, self.trained_on, unknown),
-            Tally(self.head.inputs(self.encoders)),
-        )
-        for _, items, features in feature_batches(self.encoders, source, self.needs, "calibrating", cache, keep):
-            if items:
-                tally.add(self.judge(features), features, [item.digest for item in items])
-        keep.report(self.runtime)
-        held_out = Tally.merged(self.runtime.gather(tally)).as_held_out()
-        if len(held_out.scores) < fewest:
-            kind = "unknown images" if unknown else "held-out images of the detector's classes"
-            raise VosoError(
-                f"{source.name}: this rate needs at least {fewest} {kind}, and there are {len(held_out.scores)}"
-            )
-        return held_out
+        return calibrating.held_out_images(self, source, cache, unknown, fewest)
 
     @property
     def cross_fit(self) -> CrossFit | None:
         """What its score gave the training images while they were left out, if it knows."""
         return self.head.cross_fit if isinstance(self.head, WitnessHead) and self.score.kind == "witnesses" else None
 
-    def cross_calibrated(self, accept: float = 0.95) -> Self:
+    def cross_calibrated(self, accept: float = 0.95) -> "Detector":
         """With a threshold from `cross_fit`, which needs no further images."""
-        assert self.cross_fit
-        return self.calibrated_on(self.cross_fit.held_out(self.knowledge.examples), self.cross_fit.threshold(accept))
+        return calibrating.cross_calibrated(self, accept)
 
-    def calibrated_on(self, held_out: HeldOut, threshold: Threshold | float) -> Self:
+    def calibrated_on(self, held_out: HeldOut, threshold: Threshold | float) -> "Detector":
         """With a threshold, or with that for an acceptance rate, for which there must be enough images."""
-        found = threshold if isinstance(threshold, Threshold) else Threshold.fit(held_out.scores.numpy(), threshold)
-        assert found
-        say(str(found))
-        calibration = Calibration(
-            threshold=found,
-            scores=held_out.scores,
-            digests=held_out.digests,
-            held_out=held_out.sample() if len(held_out.scores) else None,
-            precision=self.runtime.precision,
-            probe_scores=self._probe_scores(),
-        )
-        return self._under(calibration)
+        return calibrating.calibrated_on(self, held_out, threshold)
 
-    def cost_estimate(self) -> str:
-        """What its threshold lets in, going by the training images. Real unknowns may be nearer or farther."""
-        stand_ins = self.cross_fit.unknown_scores if self.cross_fit else torch.empty(0)
-        if not self.threshold or not stand_ins.isfinite().any():
-            return "to see how many unknown images it lets in, give some as --unknown"
-        cost = self.threshold.cost(stand_ins[stand_ins.isfinite()].numpy(), "training images whose class was hidden")
-        return f"{cost}; give real unknown images as --unknown to measure it"
-
-    def without_threshold(self) -> Self:
+    def without_threshold(self) -> "Detector":
         return replace(self, calibration=None)
-
-    def _under(self, calibration: Calibration | None) -> Self:
-        """With a calibration that the caller knows to be valid for it."""
-        return replace(self, calibration=calibration and replace(calibration, valid_for=self.fingerprint))
-
-    def _changed(self, knowledge: Knowledge, head: Head, score: ScoreLike, reason: str) -> Self:
-        """Every change goes through here. The threshold stays only if no image's score can have moved.
-
-        Otherwise a detector that is cross-fitted sets a new one, at the same rate.
-        """
-        changed = self.assemble(knowledge, head, score, self.provenance)
-        if changed.fingerprint == self.fingerprint and not isinstance(changed.score, FunctionScore):
-            return changed._under(self.calibration)
-        if changed.cross_fit:
-            if self.calibration and not self.trained_on.issuperset(self.calibration.digests.tolist()):
-                warn(f"the threshold now comes from the training images, because {reason}; see `clip-voso calibrate`")
-            return changed.cross_calibrated(self.accept)
-        self._report_drop(reason)
-        return changed
-
-    def _report_drop(self, reason: str) -> None:
-        if self.calibration:
-            warn(f"the threshold is dropped, because {reason}; `clip-voso calibrate` sets a new one")
-
-    def _checked_for_precision(self) -> Self:
-        assert self.calibration
-        then, now = self.calibration.precision, self.runtime.precision
-        if then is None and now != "fp32" and not self.runtime.automatic:
-            warn(f"this file does not say which precision its threshold was set in; if not {now}, `calibrate` it again")
-        if then in (None, now):
-            return self
-        checked = self._checked(f"in {now}, not {then}")
-        if checked.calibration:
-            warn(f"the threshold was set in {then}; it is kept, since {now} hardly moves the scores of test pictures")
-        return checked
-
-    def _checked(self, circumstance: str) -> Self:
-        """Without the threshold, if the probes' scores have moved since it was set."""
-        calibration = self.calibration
-        if not calibration or not len(calibration.probe_scores) or calibration.holds_for(self._probe_scores()):
-            return self
-        self._report_drop(f"the score {self.score.name} gives other values {circumstance}")
-        return self.without_threshold()
-
-    def _probe_scores(self) -> Tensor:
-        return torch.from_numpy(self.judge_pixels(probe_pixels(self.encoder.preprocess.size)).scores)
-
-
-def _paired(items: list[Item], predictions: list[Prediction]) -> Iterator[tuple[Item, Prediction | None]]:
-    remaining = iter(predictions)
-    return ((item, None if item.pixels is None else next(remaining)) for item in items)
