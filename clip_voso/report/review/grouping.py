@@ -11,9 +11,9 @@ from torch import Tensor
 
 from clip_voso.detect.memory import Examples
 
-# Tuned on five small tasks, for pure groups: it is quicker to name a thing twice than to take a group apart.
+# Tuned on five small tasks, for pure groups: naming a thing twice is quick, and a wrong label does lasting harm.
 SHRINKAGE = 4.0
-CUT = 1.6  # In units of a known class's spread, for a batch of up to USUAL_BATCH images
+CUT = 1.4  # In units of a known class's spread, for a batch of up to USUAL_BATCH images
 USUAL_BATCH = 50
 USUAL_SPREAD = 0.8
 MOST_CLUSTERED = 3000  # Ward's method is quadratic. Further images join the nearest group.
