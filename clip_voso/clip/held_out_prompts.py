@@ -7,7 +7,7 @@ from torch import Tensor
 from clip_voso.base.console import progress
 from clip_voso.clip.batches import Batch, Plan
 from clip_voso.clip.trainer import PromptTrainer, learning_rate
-from clip_voso.detect.witnesses.names import prompt_folds
+from clip_voso.detect.witnesses.names import names_help, prompt_folds
 
 FOLDS = 3
 TOO_MANY_TO_MEMORISE = 1000  # For one shared context
@@ -20,10 +20,16 @@ def held_out_contexts(
     plan: Plan,
     digests: Tensor,
 ) -> list[Tensor]:
-    """A context for each fold, trained as the `learned` one was. With many images, that one serves for all."""
+    """A context for each fold, trained as the `learned` one was. With many images, that one serves for all.
+
+    There are none if the names say nothing about the images, since the prompt then goes unheard.
+    """
     if plan.images >= TOO_MANY_TO_MEMORISE and not plan.recipe.per_class_context:
         return [learned]
     trainers, folds = [start() for _ in range(FOLDS)], prompt_folds(digests, FOLDS)
+    first = next(batches(0))
+    if not names_help(first["clean"], first["labels"], trainers[0].zero_shot):
+        return []
     with progress("cross-fitting the prompt", plan.steps) as advance:
         for step, batch in enumerate(batches(0)):
             for fold, trainer in enumerate(trainers):

@@ -10,7 +10,7 @@ from clip_voso.data.samples import rank_in_class
 from clip_voso.detect.memory import Examples
 from clip_voso.detect.witnesses.jury import Jury
 
-RIVAL_CLASSES = 12
+RIVAL_CLASSES = 16
 ROWS_PER_BLOCK = 128
 MOST_THINNED = 1000
 

@@ -15,6 +15,8 @@ from clip_voso.detect.witnesses.names import NameWitness
 
 MOST_NEIGHBOURS = 4096
 NAME_SHARE = 0.3  # The prior weight of the names, against 1 for all image witnesses together
+FAR_IMAGE_WEIGHT = 0.75  # Against 1 for the names, in the vote against far words
+EVEN_KINDS = 100  # With so many kinds of thing among the classes, the two votes count the same.
 
 
 class Measures(NamedTuple):
@@ -58,6 +60,23 @@ class Jury(Part, kind="jury"):
         judges = torch.ones(len(JUDGES)) if self.classes > 1 else torch.tensor([1.0, 0, 1, 0])
         images = judges.repeat(len(self.galleries))
         return torch.cat([images / images.sum(), NAME_SHARE * self.names.prior() if self.names else torch.empty(0)])
+
+    def far_vote(self, weights: Tensor) -> tuple[Tensor, float]:
+        """The weights of a second vote, for things that are far from every class, and how much it counts.
+
+        Classes that are left out stand in for near misses only. The more of the world the classes cover, the less
+        those are what has to be rejected.
+        """
+        if not self.names:
+            return torch.zeros_like(weights), 0.0
+        images, names = weights[: self.image_witnesses], self.names.prior() * torch.tensor([0, 0, 2, 2])
+        far = torch.cat([FAR_IMAGE_WEIGHT * images / images.sum().clamp_min(1e-6), names])
+        return far, self.names.kinds / EVEN_KINDS * float(weights.sum() / far.sum())
+
+    def testimony_at(self, distance: float) -> Tensor:
+        """What the image witnesses of a lone class say of an image at this distance from it."""
+        measures = torch.full((1, 1, 3), distance)
+        return torch.cat([gallery.testify(measures, torch.ones(1)).flatten() for gallery in self.galleries])
 
     def measure(self, features: Sequence[Tensor], digests: Tensor | None = None) -> Measures:
         """Only training images give their `digests`."""

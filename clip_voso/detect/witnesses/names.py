@@ -14,7 +14,7 @@ LEAST_SKILL = 0.25  # Of the way from chance to perfect accuracy
 
 
 class NameWitness(Part, kind="names"):
-    """Three witnesses: the names and the learned prompt against their rivals, and the names against far words."""
+    """Four witnesses: the names and the learned prompt against their rivals, and then both against far words."""
 
     scale: Tensor
     plain: Tensor  # [classes, dim] under several templates
@@ -23,6 +23,7 @@ class NameWitness(Part, kind="names"):
     held_out: Tensor  # [folds, classes, dim]: learned without one fold's images. With no folds it goes unheard.
     rivals: Tensor  # [words, dim]
     negatives: Tensor  # [groups, words, dim]
+    kinds: int  # Of thing, among the classes
 
     @classmethod
     def of(cls, knowledge: Knowledge) -> Self | None:
@@ -49,6 +50,7 @@ class NameWitness(Part, kind="names"):
             held_out=torch.stack(held_out) if held_out else torch.empty(0, *plain.shape),
             rivals=shortlist.rival_words(tower, nice, *words),
             negatives=shortlist.far_words(tower, nice, *words),
+            kinds=shortlist.kinds_of_thing(tower, knowledge.statistics.means, text.vocabulary_share),
         ).to(torch.device("cpu"))
 
     def reordered(self, rows: Tensor) -> Self:
@@ -56,11 +58,11 @@ class NameWitness(Part, kind="names"):
         return replace(self, **moved)
 
     def prior(self) -> Tensor:
-        shares = torch.tensor([1.0, len(self.held_out) > 0, 1.0])
+        shares = torch.tensor([1.0, len(self.held_out) > 0]).repeat(2)
         return shares / shares.sum()
 
     def __call__(self, features: Tensor, digests: Tensor | None = None) -> Tensor:
-        """[batch, classes, 3]. Training images give their `digests`, and meet a prompt that has not seen them."""
+        """[batch, classes, 4]. Training images give their `digests`, and meet a prompt that has not seen them."""
         scaled = self.scale * features
         learned = scaled @ self.learned.T
         if digests is not None and len(self.held_out):
@@ -68,7 +70,9 @@ class NameWitness(Part, kind="names"):
             learned = (scaled @ self.held_out.mT)[folds, torch.arange(len(folds))]
         near = (scaled @ self.rivals.T).logsumexp(dim=-1, keepdim=True)
         far = (scaled @ self.negatives.mT).logsumexp(dim=-1).mean(dim=0)[:, None]
-        return torch.stack([scaled @ self.plain.T - near, learned - near, scaled @ self.nice.T - far], dim=-1)
+        return torch.stack(
+            [scaled @ self.plain.T - near, learned - near, scaled @ self.nice.T - far, learned - far], dim=-1
+        )
 
 
 def prompt_folds(digests: Tensor, count: int) -> Tensor:
@@ -80,6 +84,6 @@ def names_help(features: Tensor, labels: Tensor, class_embeddings: Tensor) -> bo
     """Whether the names sort the images well above chance. Those of one class get the benefit of the doubt."""
     offsets = features - features.mean(dim=0)  # Else one name that suits every image would take them all.
     guesses = torch.cat([(block @ class_embeddings.T).argmax(dim=1) for block in offsets.split(1024)])
-    chance = 1 / len(class_embeddings)
-    recall = labels[guesses == labels].bincount(minlength=len(class_embeddings)) / labels.bincount().clamp_min(1)
+    chance, counts = 1 / len(class_embeddings), labels.bincount()
+    recall = (labels[guesses == labels].bincount(minlength=len(counts)) / counts)[counts > 0]
     return float(recall.mean()) >= chance + LEAST_SKILL * (1 - chance)

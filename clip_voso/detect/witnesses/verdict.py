@@ -10,7 +10,8 @@ from clip_voso.detect.memory import Examples
 from clip_voso.detect.parts import Part
 from clip_voso.detect.threshold import Threshold, images_needed
 
-CLEAR_OF = 0.99  # The share of stand-in unknowns that a threshold may move down to, but not among
+CLEAR_OF = 0.95  # The share of stand-in unknowns that a threshold may move down to, but not among
+LEAST_SPREAD = 0.5  # A few images that judge each other can agree by chance, and two always do.
 ONE_SHOT_LET_IN = 0.75  # Of stand-in unknowns. On the tasks that we tuned on, this kept about 90% of known images.
 
 
@@ -53,10 +54,10 @@ class CrossFit(Part, kind="cross-fit"):
         value = threshold.value
         if len(sizes) < images_needed(accept):
             value = min(value, _normal_bound(known, max(len(sizes), 2), accept))
-        if len(unknown):
-            # Images that come in bursts say little about the next session. If there is room below, use some of it.
-            in_bursts = float(sizes[sizes > 1].sum() / sizes.sum())
-            value = float(np.clip(np.quantile(unknown, CLEAR_OF), value - in_bursts * known.std(), value))
+        # Images that come in bursts say little about the next session. So go lower, short of the stand-in unknowns.
+        in_bursts = float(sizes[sizes > 1].sum() / sizes.sum())
+        stand_ins = np.quantile(unknown, CLEAR_OF) if len(unknown) else -np.inf
+        value = float(np.clip(stand_ins, value - in_bursts * known.std(), value))
         return replace(threshold, value=float(value))
 
 
@@ -64,4 +65,5 @@ def _normal_bound(scores: np.ndarray, independent: int, accept: float) -> float:
     """The lower prediction bound of a normal sample, for when there are too few scores to take an order statistic."""
     from scipy.stats import t
 
-    return scores.mean() - t.ppf(accept, independent - 1) * scores.std(ddof=1) * (1 + 1 / independent) ** 0.5
+    spread = max(scores.std(ddof=1), LEAST_SPREAD)
+    return scores.mean() - t.ppf(accept, independent - 1) * spread * (1 + 1 / independent) ** 0.5

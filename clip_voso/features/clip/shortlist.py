@@ -19,6 +19,7 @@ from clip_voso.features.clip.vocabulary import CLASS_TEMPLATE, embed_cached, eve
 NOUNS_PER_GUIDE = 28
 PHRASES = 2048
 FAR_SHARE = 0.2
+LONG_LIST, DENSITY_FOR_LONG_LISTS = 100, 4  # So many classes take long anyway, and lean most on far words.
 RIVALS_OF_ANY_LIST, RIVALS_PER_CLASS, MOST_RIVALS = 1024, 32, 4096
 NOUNS_FOR_IMAGES = 3072
 
@@ -33,12 +34,13 @@ def embed_words(tower: TextTower, words: Sequence[str], kind: str) -> Tensor:
 
 def far_words(tower: TextTower, classes: Tensor, own: Sequence[str] = (), share: float = 1.0) -> Tensor:
     """Negative labels [groups, words, dim]: the nouns and phrases least like `classes`, and the user's `own`."""
-    rows, guides = _guides(tower, share)
-    nouns = guides[torch.from_numpy(rows < len(vocabulary.packaged_words("nouns")))]  # NegLabel has no animals.
-    adjectives = vocabulary.packaged_words("adjectives")
-    phrases = [vocabulary.phrase(adjectives[row]) for row in evenly(len(adjectives), share * PHRASES)]
-    pools = nouns, embed_words(tower, phrases, "phrases")
-    kept = [vocabulary.farthest(words, classes, FAR_SHARE) for words in pools]
+    words, density = vocabulary.packaged_words, 1 if len(classes) < LONG_LIST else DENSITY_FOR_LONG_LISTS
+    (rows, nouns), names = _guides(tower, share, density), all_nouns()
+    left_out, pertainyms = {*words("animals-and-food"), *words("people-and-amounts")}, set(words("pertainyms"))
+    adjectives = [word for word in words("adjectives") if word not in pertainyms]
+    phrases = [vocabulary.phrase(adjectives[row]) for row in evenly(len(adjectives), share * density * PHRASES)]
+    pools = nouns[[names[row] not in left_out for row in rows]], embed_words(tower, phrases, "phrases")
+    kept = [vocabulary.farthest(pool, classes, FAR_SHARE) for pool in pools]
     return grouped(torch.cat(kept), embed_words(tower, own, "your words") if own else None)
 
 
@@ -70,8 +72,14 @@ def _followers(rows: np.ndarray, closeness: Tensor, count: float) -> np.ndarray:
     return np.sort(places[guide_rows].argsort(kind="stable")[: max(8, round(count))])
 
 
-def _guides(tower: TextTower, share: float) -> tuple[np.ndarray, Tensor]:
+def kinds_of_thing(tower: TextTower, class_means: Tensor, share: float = 1.0) -> int:
+    """How many different guides suit the classes' images best: a few for breeds of dog, and hundreds for ImageNet."""
+    guides = _guides(tower, share)[1]
+    return len((class_means.to(guides) @ guides.T).argmax(dim=1).unique())
+
+
+def _guides(tower: TextTower, share: float, density: int = 1) -> tuple[np.ndarray, Tensor]:
     nouns = all_nouns()
-    rows = np.arange(0, len(nouns), NOUNS_PER_GUIDE)
+    rows = np.arange(0, len(nouns), NOUNS_PER_GUIDE // density)
     rows = rows[evenly(len(rows), share * len(rows))]
     return rows, embed_words(tower, [nouns[row] for row in rows], "nouns")

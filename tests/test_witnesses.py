@@ -1,0 +1,229 @@
+"""The default head against a plain implementation, and its promises on made-up features."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from scipy.optimize import approx_fprime
+from scipy.special import logsumexp
+from sklearn.covariance import shrunk_covariance
+from sklearn.metrics import roc_auc_score
+
+from clip_voso.data.classes import ClassList
+from clip_voso.detect.heads.witnesses import WitnessHead
+from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.memory import Examples, Memory
+from clip_voso.detect.witnesses import jury as jury_module
+from clip_voso.detect.witnesses.cross_fit import cross_examine
+from clip_voso.detect.witnesses.folds import deal_folds, near_copy_groups
+from clip_voso.detect.witnesses.jury import Jury
+from clip_voso.detect.witnesses.names import NameWitness, names_help
+from clip_voso.detect.witnesses.verdict import CrossFit
+from clip_voso.detect.witnesses.weights import fit_weights
+
+DIM = 48
+
+
+def draw(counts, seed=0, first=0, gap=0.7):
+    """Classes from `first` on, with a telling kind of feature and a useless one. Every call shares their means."""
+    means = gap * np.random.default_rng(99).normal(size=(20, DIM))
+    rng, labels = np.random.default_rng(seed), np.repeat(np.arange(len(counts)), counts)
+    noise = rng.normal(size=(2, len(labels), DIM)) * np.linspace(0.5, 1.5, DIM)
+    features = tuple(torch.tensor(rows).half().float() for rows in (means[first + labels] + noise[0], noise[1]))
+    digests = torch.from_numpy(rng.integers(2**62, size=len(labels)))
+    return Examples(features=features, labels=torch.from_numpy(labels), digests=digests)
+
+
+def fitted(examples, rejects=None):
+    count = int(examples.labels.max()) + 1
+    memory = Memory.of([examples], count).with_rejects([rejects] if rejects else [])
+    return WitnessHead().fit(Knowledge((), ClassList.of([f"class {n}" for n in range(count)]), None, memory))
+
+
+def scores(head, examples):
+    return head(*examples.features).amax(dim=1).numpy()
+
+
+def kept(head, examples):
+    return np.mean(scores(head, examples) >= head.cross_fit.threshold(0.95).value)
+
+
+def auroc(head, known, unknown):
+    return roc_auc_score([1] * len(known) + [0] * len(unknown), [*scores(head, known), *scores(head, unknown)])
+
+
+def plain_testimony(train, labels, image, without=None):
+    """[classes, judges], with a full covariance matrix and loops."""
+    classes = range(labels.max() + 1)
+    means = np.array([train[labels == label].mean(axis=0) for label in classes])
+    residuals, centre = train - means[labels], means.mean(axis=0)
+    covariance = residuals.T @ residuals / len(train)
+    metric = np.linalg.inv(shrunk_covariance(covariance, 0.3)) * 0.3 * np.trace(covariance) / DIM
+    floor = 0.02 * np.trace(covariance)
+
+    def length(vector):
+        return vector @ metric @ vector + floor
+
+    to_means = np.array([length(image - means[label]) / (1 + 1 / np.sum(labels == label)) for label in classes])
+    usual = np.mean([to_means[label] for label in classes if label != without])
+    rows = []
+    for label in classes:
+        own, offset = train[labels == label] - centre, image - centre
+        nearest = min(length(offset - example) for example in own)
+        cosine = max(offset @ metric @ example / np.sqrt(length(offset) * length(example)) for example in own)
+        rows.append([*(-5 * np.log([to_means[label], to_means[label] / usual, nearest / usual])), 10 * cosine])
+    return np.array(rows)
+
+
+@pytest.mark.parametrize("counts", [(4, 9, 6), (30, 40, 20)], ids=["fewer images than dimensions", "more"])
+def test_votes_are_the_weighted_testimony_of_a_plain_implementation(counts):
+    examples, fresh = draw(counts), draw([2] * 4, seed=1)
+    head, labels = fitted(examples), examples.labels.numpy()
+    for row, votes in enumerate(head(*fresh.features)):
+        pairs = zip(examples.features, fresh.features, strict=True)
+        testimony = np.hstack([plain_testimony(a.double().numpy(), labels, b[row].double().numpy()) for a, b in pairs])
+        np.testing.assert_allclose(votes, testimony @ head.weights.numpy() + head.offsets.numpy(), atol=2e-3)
+
+
+def test_each_image_is_judged_without_its_fold_and_then_without_its_class():
+    examples = draw([6, 7, 8])
+    folds, train, labels = torch.arange(21) % 3, examples.features[0].double().numpy(), examples.labels.numpy()
+    hearing = cross_examine(Jury.of(examples.features, examples.labels, 3, 3, None), examples, folds)
+    for row, label in enumerate(labels):
+        rest, others = (folds != folds[row]).numpy(), hearing.other_classes[row, :2]
+        assert {label, *others.tolist()} == {0, 1, 2} and hearing.has_other[row].tolist() == [True, True, False]
+        known, unknown = (plain_testimony(train[rest], labels[rest], train[row], gone) for gone in (None, label))
+        np.testing.assert_allclose(hearing.own[row, :4], known[label], atol=2e-3)
+        np.testing.assert_allclose(hearing.others[row, :2, :4], known[others], atol=2e-3)
+        np.testing.assert_allclose(hearing.as_unknown[row, :2, :4], unknown[others], atol=2e-3)
+
+
+def test_names_speak_against_their_rivals_and_far_words_and_meet_a_prompt_that_missed_them():
+    shapes = {"plain": (3,), "nice": (3,), "learned": (3,), "held_out": (2, 3), "rivals": (7,), "negatives": (2, 5)}
+    rng = np.random.default_rng(0)
+    words, images = {name: rng.normal(size=(*shape, 6)) for name, shape in shapes.items()}, rng.normal(size=(4, 6))
+    witness = NameWitness(
+        scale=torch.tensor(2.0), kinds=1, **{name: torch.tensor(rows) for name, rows in words.items()}
+    )
+    fresh, trained = witness(torch.tensor(images)), witness(torch.tensor(images), torch.tensor([4, 7, 9, 2]))
+    for row, (image, fold) in enumerate(zip(2 * images, (0, 1, 1, 0), strict=True)):
+        near, far = logsumexp(words["rivals"] @ image), np.mean([logsumexp(g @ image) for g in words["negatives"]])
+        expected = [words["plain"] @ image - near, words["learned"] @ image - near, words["nice"] @ image - far]
+        np.testing.assert_allclose(fresh[row].T, [*expected, words["learned"] @ image - far])
+        np.testing.assert_allclose(trained[row, :, 1], words["held_out"][fold] @ image - near)
+
+
+def test_names_count_only_if_they_sort_the_images():
+    examples = draw([20] * 5)
+    features, labels = examples.features[0], examples.labels
+    means = torch.stack([features[labels == label].mean(dim=0) for label in range(5)])
+    assert names_help(features + 5, labels, means) and not names_help(features, labels, means.roll(1, dims=0))
+
+
+def test_the_weights_minimise_their_loss_and_silence_a_misleading_witness():
+    rng = np.random.default_rng(0)
+    known, unknown = rng.normal([2, 0, -1, 9], 1, (200, 4)), rng.normal(0, 1, (200, 3, 4))
+    prior = np.array([0.25, 0.5, 0.25])
+    weights, bias = fit_weights(*(torch.tensor(rows).float() for rows in (known, unknown, [1, 2, 1, 0])))
+
+    def loss(values):
+        w, b = values[:3], values[3]
+        fit = 3 * np.log1p(np.exp(-known[:, :3] @ w - b)) + np.log1p(np.exp((unknown[..., :3] @ w).max(axis=1) + b))
+        return fit.mean() + (0.0075 + 0.4 / 200) * np.sum((w - prior * w.sum()) ** 2 / prior) + 1e-3 * w.sum() ** 2
+
+    slopes = approx_fprime([*weights[:3].tolist(), bias], loss, 1e-3)
+    assert weights[0] > 1 and weights[2:].tolist() == [0, 0]
+    assert np.abs(slopes[[0, 1, 3]]).max() < 0.01 < slopes[2]
+
+
+def test_the_telling_features_get_the_weight_and_the_threshold_keeps_its_promise():
+    heads = [fitted(draw([25] * 5, seed)) for seed in range(4)]
+    known, unknown = draw([200] * 5, seed=9), draw([100] * 5, seed=8, first=5)
+    assert all(head.weights[:4].sum() > 2 * head.weights[4:].sum() for head in heads)
+    assert 0.93 < np.mean([kept(head, known) for head in heads]) < 0.98
+    assert kept(heads[0], unknown) < 0.3 and heads[0].cross_fit.accuracy > 0.95
+
+
+def in_bursts(examples, size):
+    rows, rng = torch.arange(len(examples)).repeat_interleave(size), torch.Generator().manual_seed(0)
+    features = tuple(kind[rows] + 0.2 * torch.randn(len(rows), DIM, generator=rng) for kind in examples.features)
+    return Examples(features=features, labels=examples.labels[rows], digests=torch.randperm(len(rows), generator=rng))
+
+
+def test_near_copies_share_a_fold_and_so_cannot_vouch_for_each_other():
+    bursts = in_bursts(draw([8] * 4), 4)
+    groups = near_copy_groups(bursts.features, bursts.labels)
+    folds = deal_folds(groups, bursts.labels, 4)
+    assert groups.equal(torch.arange(128) // 4 * 4) and folds.equal(folds[groups])
+    assert (4 * bursts.labels + folds).bincount().tolist() == [8] * 16
+    assert kept(fitted(bursts), draw([100] * 4, seed=1)) > 0.88
+
+
+def test_a_large_class_does_not_chain_into_one_group():
+    points = torch.randn(600, 14, generator=torch.Generator().manual_seed(0))
+    assert near_copy_groups([points], torch.zeros(600, dtype=torch.int64)).bincount().max() <= 20
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_a_rare_class_is_not_rejected_wholesale(count):
+    heads = [fitted(draw([count, 60, 60, 60], seed, gap=1)) for seed in range(4)]
+    assert np.mean([kept(head, draw([100], seed=9, gap=1)) for head in heads]) > 0.7
+
+
+@pytest.mark.parametrize("counts", [(30,), (3,), (3, 3, 3, 3), (2, 2), (1,) * 8])
+def test_few_images_and_one_class_give_a_verdict(counts):
+    heads = [fitted(draw(counts, seed, gap=1.5)) for seed in range(5)]
+    known, unknown = draw([40] * len(counts), seed=9, gap=1.5), draw([20] * 5, seed=8, first=10, gap=1.5)
+    assert np.mean([kept(head, known) for head in heads]) > 0.85
+    assert np.mean([auroc(head, known, unknown) for head in heads]) > 0.9
+    assert str(heads[0].cross_fit.threshold(0.95)).startswith("rough") == (sum(counts) < 19)
+
+
+@pytest.mark.parametrize("counts", [(1,), (2,), (1, 1), (1, 9)])
+def test_the_smallest_sets_and_exact_copies_give_finite_scores(counts):
+    examples = draw(counts)
+    for given in examples, replace(examples, features=tuple(kind[:1].expand_as(kind) for kind in examples.features)):
+        head = fitted(given)
+        assert np.isfinite([*scores(head, draw([3], seed=1)), head.cross_fit.threshold(0.95).value]).all()
+        assert kept(head, given) == 1
+
+
+def test_examples_to_reject_help_on_their_kind_and_hurt_no_other():
+    examples, known = draw([25] * 4, gap=0.5), draw([100] * 4, seed=1, gap=0.5)
+    shown, others = draw([100] * 2, 2, first=4, gap=0.5), draw([100] * 4, 3, first=6, gap=0.5)
+    before, after = fitted(examples), fitted(examples, draw([10, 10], 4, first=4, gap=0.5))
+    assert 1 - auroc(after, known, shown) < 0.6 * (1 - auroc(before, known, shown))
+    assert auroc(after, known, others) > auroc(before, known, others) - 0.015
+    assert kept(after, known) > 0.9 and after(*known.features).shape == (400, 4)
+
+
+def test_the_order_of_arrival_leaves_no_trace():
+    examples, fresh = draw([9, 12, 7]), draw([3] * 4, seed=1)
+    order = torch.randperm(28, generator=torch.Generator().manual_seed(0))
+    one, other = fitted(examples), fitted(examples.take(order))
+    assert one(*fresh.features).equal(other(*fresh.features))
+    assert one.cross_fit.scores[order].equal(other.cross_fit.scores)
+
+
+def test_neighbours_are_bounded_and_rare_classes_keep_theirs(monkeypatch):
+    monkeypatch.setattr(jury_module, "MOST_NEIGHBOURS", 23)
+    gallery = fitted(draw([3, 50, 60])).jury.galleries[0]
+    assert gallery.neighbour_labels.bincount().tolist() == [3, 10, 10] and gallery.counts.tolist() == [3, 50, 60]
+
+
+def threshold_of(known, unknown, groups=None):
+    known = torch.tensor(known)
+    groups = torch.arange(len(known)) if groups is None else torch.tensor(groups)
+    unknown = torch.full_like(known, unknown)
+    found = CrossFit(scores=known, is_correct=known > 0, unknown_scores=unknown, groups=groups, folds=groups, guess=0)
+    return found.threshold(0.95).value
+
+
+def test_the_threshold_is_an_order_statistic_a_prediction_bound_or_lower_for_bursts():
+    many, few, pairs = np.arange(59.0), np.array([1.0, 2, 4, 5]), np.arange(59) // 2
+    assert threshold_of(many, -100) == threshold_of(many, 30, pairs) == 2
+    assert threshold_of(many, -5, pairs) == -5
+    assert threshold_of(many, -100, pairs) == pytest.approx(2 - 58 / 59 * many.std())
+    assert threshold_of(few, 9) == pytest.approx(stats.t.ppf(0.05, 3, 3, few.std(ddof=1) * np.sqrt(1.25)))
