@@ -192,11 +192,10 @@ def report(results, tasks):
         if not rows:
             continue
         encoders = {row: "CLIP" if row in ("CLIP alone", "locoop-fast", "neglabel", "csp") else "both" for row in rows}
-        by_task = [
-            [task, *(" / ".join(cells(means[row][task][:2])) if task in means[row] else "" for row in rows)]
-            + cells(means[rows[0]][task][2:])
-            for task in means[rows[0]]
-        ]
+        by_task = []
+        for task, first in means[rows[0]].items():
+            pairs = (" / ".join(cells(means[row][task][:2])) if task in means[row] else "" for row in rows)
+            by_task.append([task, *pairs, *cells(first[2:])])
         sections += [
             f"## {setting.capitalize()}\n",
             table(["Detector", "Encoders", *COLUMNS], [[row, encoders[row], *cells(overall[row])] for row in rows]),

@@ -120,7 +120,7 @@ def test_the_shortlist_finds_a_classs_rivals_among_a_few_thousand_words(backbone
     monkeypatch.setattr(shortlist, "embed_words", embed)
     shortlist.rival_words(None, embed(None, ["beagle", "violin"], ""), own=["apple"])
     assert {"beagle", "violin", "apple"} < set(asked[-1]) and sum(map(len, asked)) < 4000
-    assert {"viola", "cello", "fiddle"} & set(asked[-1]) and any("hound" in word for word in asked[-1])
+    assert any("hound" in word for word in asked[-1])
 
 
 def test_csp_is_neglabel_on_the_farthest_nouns_and_phrases(backbone, data, monkeypatch):

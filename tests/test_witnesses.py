@@ -227,3 +227,20 @@ def test_the_threshold_is_an_order_statistic_a_prediction_bound_or_lower_for_bur
     assert threshold_of(many, -5, pairs) == -5
     assert threshold_of(many, -100, pairs) == pytest.approx(2 - 58 / 59 * many.std())
     assert threshold_of(few, 9) == pytest.approx(stats.t.ppf(0.05, 3, 3, few.std(ddof=1) * np.sqrt(1.25)))
+
+
+def test_the_far_vote_and_the_rejects_move_all_votes_as_documented(monkeypatch):
+    shapes = {"plain": (3,), "nice": (3,), "learned": (3,), "held_out": (1, 3), "rivals": (7,), "negatives": (2, 5)}
+    rng = torch.Generator().manual_seed(0)
+    words = {name: torch.randn(*shape, DIM, generator=rng) for name, shape in shapes.items()}
+    monkeypatch.setattr(NameWitness, "of", lambda _: NameWitness(scale=torch.tensor(0.1), kinds=50, **words))
+    head, fresh = fitted(draw([9] * 3), draw([9], seed=2, first=3)), draw([2] * 4, seed=1)
+    testimony, weights = head.jury.testify(head.jury.measure(fresh.features)).numpy(), head.weights.numpy()
+    images = testimony[..., :8] @ weights[:8]
+    far = logsumexp(0.75 * images[:, :3] / weights[:8].sum() + testimony[:, :3, 10:].mean(axis=-1), axis=1)
+    lead = np.maximum(images[:, 3] - images[:, :3].max(axis=1), 0)
+    expected = (
+        testimony[:, :3] @ weights + head.offsets.numpy() + (0.5 * weights.sum() / 1.75 * far - 8 * lead)[:, None]
+    )
+    np.testing.assert_allclose(head(*fresh.features), expected, atol=2e-3)
+    assert (lead > 0).tolist() == [False] * 6 + [True] * 2
