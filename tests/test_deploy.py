@@ -140,7 +140,7 @@ def test_int8_onnx_is_small_and_scores_as_predict_does(data, tmp_path):
 
 def test_a_bundle_needs_nothing_else(backbone, second_encoder, quick, data, tmp_path, monkeypatch):
     models = [shutil.copytree(model, tmp_path / "gone" / str(n)) for n, model in enumerate((backbone, second_encoder))]
-    cli("train", *quick, "--backbone", models[0], "--out", tmp_path / "gone/run")
+    cli("train", *quick, "--backbone", models[0], "--second-encoder", models[1], "--out", tmp_path / "gone/run")
     expected = Detector.load(tmp_path / "gone/run").predict(images := sorted(data.rglob("00.png")))
     cli("export", tmp_path / "gone/run", "--format", "bundle", "--out", tmp_path / "bundle")
     assert "already exists" in refused(
@@ -149,7 +149,7 @@ def test_a_bundle_needs_nothing_else(backbone, second_encoder, quick, data, tmp_
     shutil.rmtree(tmp_path / "gone")
     monkeypatch.setenv("CLIP_VOSO_CACHE", str(tmp_path / "cache"))
     moved = Detector.load((tmp_path / "bundle").rename(tmp_path / "moved"))
-    assert moved.predict(images) == expected
+    assert moved.predict(images) == expected and len(moved.encoders) == 2
     assert moved.with_classes(["owl", "bee"]).classes.names == ("owl", "bee")
 
 

@@ -24,6 +24,9 @@ def test_the_declared_torch_has_what_the_code_uses():
 
 def test_precision_follows_the_hardware(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr("clip_voso.base.runtime.has_onednn", lambda: True)
+    assert best_precision(torch.device("cpu")) == "int8"
+    monkeypatch.setattr("clip_voso.base.runtime.has_onednn", lambda: False)
     for native in (True, False):
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda native=native: native)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation, native=native: native)

@@ -55,6 +55,12 @@ def test_a_released_detector_answers_as_it_did(name):
             assert found == pytest.approx(expected, rel=2e-4, abs=5e-4 if score == "knn" else 1e-6), score
 
 
+def test_a_released_threshold_is_not_moved_to_int8_unasked():
+    Detector.load("v1/run", backbone="backbone").save("again")
+    for path in ("v1/run", "again"):
+        assert Detector.load(path, backbone="backbone").runtime.precision != "int8"
+
+
 def test_a_released_run_learns_as_it_did():
     cli("learn", "ood", "--detector", "v1/run", "--backbone", "backbone", "--precision", "fp32", "--out", "learned")
     assert_answers(load("learned"), "learned.safetensors")

@@ -76,7 +76,7 @@ def train_resnet(
     from clip_voso.cifar.job import train_network
 
     expect("out", out, str | os.PathLike, "a folder's path")
-    runtime = Runtime.of(device, precision)
+    runtime = Runtime.of(device, precision).in_floats()
     return train_network(
         as_source(images, labels, "images", "train"),
         Path(out),

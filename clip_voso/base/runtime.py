@@ -33,7 +33,12 @@ def best_precision(device: torch.device) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "mps":
         return "fp16"
-    return best_floats(device)
+    return "int8" if has_onednn() else best_floats(device)
+
+
+def has_onednn() -> bool:
+    """Whether this CPU has torch's fast linear kernels, which are x86's alone."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
 
 
 def best_floats(device: torch.device) -> str:
@@ -112,6 +117,10 @@ class Runtime:
         native = {"fp32", self.precision, "fp16" if self.device.type == "cuda" else best_floats(self.device)}
         allowed = self.idle or (self.automatic and precision in native)
         return replace(self, precision=precision) if precision and allowed else self
+
+    def in_floats(self) -> "Runtime":
+        """For work that int8 cannot do, such as training a network."""
+        return replace(self, precision=next(name for name, dtype in DTYPES.items() if dtype == self.dtype))
 
     @property
     def dtype(self) -> torch.dtype:

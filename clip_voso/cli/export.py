@@ -37,5 +37,8 @@ def run(
         claim(out, overwrite, detector, *model.files)
     runtime = replace(Runtime.single(precision, "cpu"), portable=True)
     # Only a graph runs anything, so the other formats keep the precision that the threshold has.
-    EXPORTERS[format](model.open(detector, replace(runtime, idle=format != "onnx"), score), out)
+    opened = model.open(detector, replace(runtime, idle=format != "onnx"), score)
+    if format == "onnx" and opened.runtime.precision != precision:
+        raise VosoError(f"{detector} is a ResNet, which runs in floats alone; leave out --precision")
+    EXPORTERS[format](opened, out)
     say(f"saved {out}")

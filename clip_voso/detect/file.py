@@ -87,6 +87,9 @@ def read_detector(
 
     if any(places[len(identities) :]):
         raise VosoError(f"{path} has no second encoder, and cannot use {places[-1]}")
+    if runtime.automatic and (stored.version == 1 or (calibration and not calibration.precision)):
+        # Version 1 knew no int8, and left no probes to check a threshold by.
+        runtime = runtime.in_floats()
     runtime = runtime.preferring(calibration and calibration.precision)
     weights = {name.removeprefix("encoder."): value for name, value in tensors.items() if name.startswith("encoder.")}
     encoders: list[Encoder] = [wrapped] if wrapped else []

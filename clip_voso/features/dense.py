@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from clip_voso.base.runtime import has_onednn
+
 Activation = Literal["none", "gelu", "swish"]
 Input = Literal["any", "normed", "activated"]
 ACTIVATIONS = {"none": lambda x: x, "gelu": F.gelu, "swish": F.silu}
@@ -15,7 +17,7 @@ NORMED_STEP = 4.5 / 127  # Of a standard normal's values, 7 in a million lie bey
 LOWEST_ACTIVATION = -0.279  # SiLU's; GELU's is -0.17.
 CALLS_BEFORE_PACKING = 32  # The kernel's own weight layout is a little faster, but short jobs would not earn it back.
 LEAST_COSINE = 0.99
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+HAS_ONEDNN = has_onednn()
 
 
 class Dense(nn.Module):

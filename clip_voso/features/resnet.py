@@ -20,7 +20,7 @@ class ResNetEncoder(Encoder):
         self, architecture: str, width: int, weights: Mapping[str, Tensor], preprocess: Preprocess, runtime: Runtime
     ) -> None:
         identity = Identity("resnet", tensor_fingerprint(weights), architecture, width=width)
-        super().__init__(identity, preprocess, runtime)
+        super().__init__(identity, preprocess, runtime.in_floats())  # It has no linear layer.
         self.trunk = make_trunk(architecture, width)[0]
         self.trunk.load_state_dict(weights)
         self.eval().requires_grad_(False).to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
