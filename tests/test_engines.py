@@ -1,7 +1,6 @@
 """The engines that run image encoders, and their cache, against the stock models."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -121,13 +120,13 @@ def test_a_containers_cpu_limit_counts(limit, expected, tmp_path, monkeypatch):
     assert cores.usable_cores() == expected
 
 
-def test_the_tower_cache_never_outlives_or_damages_its_weights(backbone, tmp_path):
-    folder = str(shutil.copytree(backbone, tmp_path / "model"))
+def test_the_tower_cache_never_outlives_or_damages_its_weights(tmp_path):
+    folder = make_backbone(tmp_path, seed=7)
     before = ClipEncoder(folder, CPU)(IMAGES).features
     path = cache_file(folder, CPU)
     path.write_bytes(path.read_bytes()[:-400] + bytes(400))
     assert ClipEncoder(folder, CPU)(IMAGES).features.equal(before)
-    make_backbone(Path(folder), seed=1)
+    make_backbone(Path(folder), seed=8)
     stock = open_clip.create_model(f"local-dir:{folder}").eval().encode_image(IMAGES, normalize=True)
     torch.testing.assert_close(ClipEncoder(folder, CPU)(IMAGES).features, stock)
 
