@@ -263,3 +263,9 @@ def test_cosines_need_text():
     detector = toy_detector(lambda evidence: evidence.cosines()[:, 0])
     with pytest.raises(VosoError, match="`cosines` needs class text embeddings"):
         scores_of(replace(detector, knowledge=replace(detector.knowledge, class_text=None)))
+
+
+def test_the_default_score_is_the_best_vote():
+    detector = toy_detector("msp")
+    found = scores_of(replace(detector, score=find_score("witnesses")))
+    np.testing.assert_allclose(found, plainly(FORMULAS["max-logit"]), rtol=1e-5)
