@@ -144,8 +144,9 @@ def _whole_digest(selection: Selection) -> str:
 
 def sampled_digest(source: Source) -> str:
     """With few shots most images are never read. So it takes the first of some parts, whatever the seed."""
-    parts = source.parts[:1] if source.remote else source.parts[:: -(-len(source.parts) // PARTS_SAMPLED)]
-    found = []
+    if source.remote:  # Its address will do, and no shard is fetched twice.
+        return fingerprint(source.name, count_of(source.parts), len(source.parts))
+    parts, found = source.parts[:: -(-len(source.parts) // PARTS_SAMPLED)], []
     for sample in (sample for part in parts for sample in islice(part.samples(), 8)):
         with suppress(UnreadableImage):
             found.append((digest(sample.read()), sample.label))
