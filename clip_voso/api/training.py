@@ -1,11 +1,14 @@
 """Training, as the commands `train` and `cifar train` do it."""
 
 import os
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from clip_voso.base.console import say
+from clip_voso.base.defaults import DETECTOR_FILE
 from clip_voso.base.errors import VosoError, expect
 from clip_voso.base.runtime import Runtime, Where
 from clip_voso.data.classes import Classes, load_classes
@@ -42,7 +45,7 @@ def train(
         raise VosoError(f"{given.name} holds nothing but examples to reject")
     fewest = 1 if resolved.weighs_witnesses else 2
     with TemporaryDirectory() as scratch:
-        return train_prompt(
+        detector = train_prompt(
             classed,
             Path(out or scratch),
             resolved,
@@ -54,6 +57,9 @@ def train(
             overwrite=overwrite,
             log_with=log_with,
         )
+    if out:
+        _say_where(Path(out))
+    return detector
 
 
 def train_resnet(
@@ -77,7 +83,7 @@ def train_resnet(
 
     expect("out", out, str | os.PathLike, "a folder's path")
     runtime = Runtime.of(device, precision).in_floats()
-    return train_network(
+    detector = train_network(
         as_source(images, labels, "images", "train"),
         Path(out),
         recipe,
@@ -90,3 +96,10 @@ def train_resnet(
         overwrite=overwrite,
         log_with=log_with,
     )
+    _say_where(Path(out))
+    return detector
+
+
+def _say_where(out: Path) -> None:
+    say(f"saved {out / DETECTOR_FILE}")
+    say(f"next: clip-voso score YOUR_IMAGES --detector {shlex.quote(str(out))} --out scores.csv")

@@ -1,6 +1,5 @@
 """The first and last steps of every training run, whatever it trains: choosing images, and calibrating."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -102,11 +101,8 @@ def finish(
         )
     if run.runtime.is_main:
         detector.save(run.output / file)
-    say(f"saved {run.folder / file}")
     if detector.cross_fit and len(detector.classes) > 1 and (accuracy := detector.cross_fit.accuracy) is not None:
         say(f"held-out accuracy {accuracy:.1%}, over {len(detector.cross_fit.known_scores)} cross-fitted images")
-    if file == DETECTOR_FILE:
-        say(f"next: clip-voso score YOUR_IMAGES --detector {shlex.quote(str(run.folder))} --out scores.csv")
     return detector
 
 
