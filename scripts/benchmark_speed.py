@@ -139,7 +139,7 @@ def main():
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
 
-    describe(runtime := Runtime.single(args.precision, compile=args.compile))
+    describe(runtime := Runtime.single(args.precision, compile=args.compile).in_floats())
     backbone = vit_b16(random_weights=False)
     stock = copy.deepcopy(backbone.model).to(runtime.device)
     text_step(backbone, stock, runtime)

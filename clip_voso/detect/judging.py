@@ -3,14 +3,16 @@
 import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from clip_voso.base.cores import map_on_cores
 from clip_voso.base.errors import VosoError
 from clip_voso.data.given import Images, several, to_image
+from clip_voso.data.images import Preprocess
 from clip_voso.data.samples import Source, digest
 from clip_voso.data.stream import Item, batched
 from clip_voso.detect.calibration import HeldOut
@@ -28,11 +30,19 @@ def predict(detector: "Detector", images: Images, adapt: bool) -> list[Predictio
     frozen, preprocess = copy.copy(detector), detector.encoder.preprocess  # Another thread may call `partial_fit`.
     tally = frozen.tally(adapt)
     for batch in batched(several(images), detector.runtime.batch_size(preprocess.size)):
-        pixels = torch.stack([preprocess.pixels(to_image(image)) for image in batch])
+        pixels = _decoded(batch, preprocess)
         with torch.no_grad():
             features = extract(detector.encoders, detector.runtime.upload(pixels), frozen.needs)
         tally.add(frozen.judge(features), features, [digest(row.numpy().tobytes()) if adapt else 0 for row in pixels])
     return frozen.predictions(frozen.judge_together(*tally.joined()) if adapt and tally else tally.outputs())
+
+
+def _decoded(batch: list[Any], preprocess: Preprocess) -> Tensor:
+    def load(image: Any) -> Tensor:
+        return preprocess.pixels(to_image(image))
+
+    are_files = all(isinstance(image, str | Path | bytes) for image in batch)  # An open image may be given twice.
+    return torch.stack(map_on_cores(load, batch) if are_files else list(map(load, batch)))
 
 
 def judge_source(
