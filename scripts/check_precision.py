@@ -2,7 +2,7 @@
 
 python scripts/check_precision.py TASK...
 
-Each TASK has train/CLASS, val/CLASS and ood/. The witnesses are fitted in each precision, with no learned prompt.
+Each TASK has train/CLASS, val/CLASS and ood/. The image witnesses are fitted in each precision, with no names.
 """
 
 import argparse
@@ -18,7 +18,6 @@ from clip_voso.data.given import to_image
 from clip_voso.data.samples import digest
 from clip_voso.data.stream import batched
 from clip_voso.detect.calibration import probe_pixels
-from clip_voso.detect.class_text import ClassText
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.memory import Examples, Memory
 from clip_voso.features.encoder import extract, vectors_of
@@ -49,8 +48,7 @@ def check(task, blanks, every):
     for (precision, blank), other in zip(blanks.items(), reversed(PRECISIONS), strict=True):
         rows = tuple(column[train] for column in features[precision].values())
         examples = Examples(features=rows, labels=torch.tensor(labels[train]), digests=digests[train])
-        text = ClassText().for_names(blank.knowledge.tower, classes.names)
-        knowledge = Knowledge(blank.encoders, classes, text, Memory.of([examples], len(names)))
+        knowledge = Knowledge(blank.encoders, classes, None, Memory.of([examples], len(names)))
         detector = Detector.assemble(knowledge, blank.head.fit(knowledge), "voso", blank.provenance).cross_calibrated()
         own, moved = detector.judge(features[precision]), detector.judge(features[other])
         accepted, accepted_then = (outputs.scores >= detector.threshold.value for outputs in (own, moved))
