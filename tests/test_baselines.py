@@ -12,7 +12,7 @@ from conftest import COLOURS, CPU, ROOT, cli, refused
 from PIL import Image
 from pytorch_ood.loss import VOSRegLoss
 from safetensors.torch import load_file
-from scipy.stats import ks_2samp
+from scipy.stats import chi2, ks_2samp
 from sklearn.metrics import roc_auc_score
 
 from clip_voso import Detector, VosoError
@@ -109,6 +109,13 @@ def test_gaussian_outliers_are_distributed_as_the_least_likely_of_many_samples(m
     plain = squared_distance(draws.multivariate_normal(np.zeros(3), covariance, (400, 200))).max(axis=1)
     ours = boundaries.gaussian_outliers(torch.tensor(features).float(), draws).numpy()
     assert ks_2samp(squared_distance(ours - means), plain).pvalue > 0.01
+
+
+def test_gaussian_outliers_follow_their_draws_even_where_features_never_vary():
+    features, draws = torch.tensor([[[1.0, 5], [5, 5]]]), rng()
+    radius = chi2.ppf(draws.random() ** 1e-4, 2) ** 0.5
+    offset = radius * F.normalize(noise_like(torch.empty(1, 2), draws)) * torch.tensor([4 + 1e-4, 1e-4]).sqrt()
+    torch.testing.assert_close(boundaries.gaussian_outliers(features, rng()), features.mean(dim=1) + offset)
 
 
 def test_neighbour_outliers_match_a_plain_search():
