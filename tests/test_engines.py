@@ -90,6 +90,18 @@ def test_one_huge_token_costs_the_others_no_precision(native, monkeypatch):
     assert packed.equal(first)
 
 
+def test_int8_does_not_saturate_on_a_cpu_without_vnni():
+    script = """
+import torch
+from clip_voso.features.dense import Int8Dense, quantised
+tokens = torch.ones(64, 256).index_fill(1, torch.tensor([0]), 0)
+print(float(Int8Dense(**quantised(torch.ones(128, 256), torch.zeros(128)))(tokens).mean()))
+"""
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
+    assert float(printed) == pytest.approx(255, rel=0.02)
+
+
 def test_other_towers_leave_int8_if_it_moves_their_features(tmp_path, monkeypatch):
     folder = make_backbone(tmp_path, WIDE_VIT | {"pool_type": "avg"})
     rounded = ClipEncoder(folder, INT8)

@@ -97,8 +97,12 @@ class Int8Dense(nn.Module):
 
 
 def quantised(weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
-    """The tensors of the `Int8Dense` that stands for a linear layer."""
-    scales = (weight.abs().amax(dim=1) / 127).clamp_min(1e-12)
+    """The tensors of the `Int8Dense` that stands for a linear layer.
+
+    A CPU without VNNI adds neighbouring products in 16 bits, so the sums of neighbouring codes must fit in 8 too.
+    """
+    pairs = F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(dim=2)
+    scales = (torch.maximum(weight.abs().amax(dim=1), pairs.abs().amax(dim=1)) / 127).clamp_min(1e-12)
     codes = (weight / scales[:, None]).round_()
     return {"codes": codes.char().T.contiguous(), "scales": scales, "sums": codes.sum(dim=1) * scales, "bias": bias}
 

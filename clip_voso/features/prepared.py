@@ -17,7 +17,7 @@ from clip_voso.features.places import folder_of
 from clip_voso.features.unrolling import Unrolled
 from clip_voso.features.vit import Layout, Vit
 
-KIND, VERSION = "prepared ViT", 1
+KIND, VERSION = "prepared ViT", 2
 
 
 class Prepared(NamedTuple):
