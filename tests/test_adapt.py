@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import cli, refused, rows_of
+from sklearn.covariance import shrunk_covariance
 from sklearn.metrics import roc_auc_score
 
 from clip_voso import Detector, VosoError
@@ -125,3 +126,13 @@ def test_adapting_needs_held_out_images(run, data, tmp_path):
     )
     with pytest.raises(VosoError, match="needs held-out"):
         Detector.load(run).without_threshold().predict([], adapt=True)
+
+
+@pytest.mark.parametrize("images", [20, 100])
+def test_the_graphs_space_is_whitened_half_way(images):
+    features, labels = draw(np.random.default_rng(0), np.arange(images) % 5)[0].numpy(), np.arange(images) % 5
+    residuals = features - np.array([features[labels == label].mean(axis=0) for label in labels])
+    centred = features - features.mean(axis=0)
+    products = centred @ np.linalg.inv(shrunk_covariance(residuals.T @ residuals, 0.5)) @ centred.T
+    points = session._Whitening(torch.tensor(features), torch.tensor(labels))(torch.tensor(features))
+    np.testing.assert_allclose(points @ points.T, products / np.sqrt(np.outer(*[products.diagonal()] * 2)), atol=1e-4)

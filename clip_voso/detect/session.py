@@ -139,8 +139,14 @@ class _Whitening:
     def __init__(self, features: Tensor, labels: Tensor) -> None:
         _, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
         means = features.new_zeros(len(counts), features.shape[1]).index_add_(0, inverse, features) / counts[:, None]
-        _, lengths, self.directions = torch.linalg.svd(features - means[inverse], full_matrices=False)
-        variances = lengths.square() / (lengths.square().sum() / features.shape[1]).clamp_min(1e-12)
+        residuals = features - means[inverse]
+        if len(residuals) < features.shape[1]:  # The smaller of the two products has the same spectrum.
+            scatter, mixes = torch.linalg.eigh(residuals @ residuals.T)
+            self.directions = F.normalize(mixes.T @ residuals, dim=1)
+        else:
+            scatter, directions = torch.linalg.eigh(residuals.T @ residuals)
+            self.directions = directions.T
+        variances = scatter.clamp_min(0) / (scatter.sum() / features.shape[1]).clamp_min(1e-12)
         self.changes = (1 + variances * (1 - SHRINKAGE) / SHRINKAGE).rsqrt() - 1
         self.centre = features.mean(dim=0)
 
