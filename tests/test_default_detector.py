@@ -46,7 +46,7 @@ def test_one_image_a_class_gives_a_verdict_that_is_called_rough(classes, quick, 
 
 def test_train_ends_with_its_accuracy_and_the_next_command(quick, tmp_path, capsys):
     cli("train", *quick, "--second-encoder", "none", "--out", tmp_path)
-    *_, accuracy, command = capsys.readouterr().err.splitlines()
+    *_, accuracy, _, command = capsys.readouterr().err.splitlines()
     assert accuracy == "held-out accuracy 100.0%, over 72 cross-fitted images"
     assert command.startswith("next: clip-voso score") and str(tmp_path) in command
     assert len(Detector.load(tmp_path).encoders) == 1

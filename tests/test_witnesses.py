@@ -244,3 +244,9 @@ def test_the_far_vote_and_the_rejects_move_all_votes_as_documented(monkeypatch):
     )
     np.testing.assert_allclose(head(*fresh.features), expected, atol=2e-3)
     assert (lead > 0).tolist() == [False] * 6 + [True] * 2
+
+
+def test_features_that_never_vary_do_not_give_the_class_away():
+    noise = draw([16, 16, 16], gap=0)
+    head = fitted(replace(noise, features=(noise.features[0], *map(torch.ones_like, noise.features[1:]))))
+    assert head.cross_fit.accuracy < 0.6

@@ -83,7 +83,7 @@ class WitnessHead(Head, kind="witness-head"):
         rows = order.argsort()[: len(knowledge.examples)]
         cross_fit = CrossFit(
             scores=votes.amax(dim=1).where(hearing.has_own, torch.nan)[rows],
-            is_correct=(votes.argmax(dim=1) == 0)[rows],
+            is_correct=(votes[:, :1] > votes[:, 1:]).all(dim=1)[rows],
             unknown_scores=unknown.amax(dim=1).where(hearing.has_other[:, 0], torch.nan)[rows],
             groups=groups[rows],
             folds=folds[rows],

@@ -12,6 +12,7 @@ JUDGES = "mean", "mean against other classes", "neighbour against other classes"
 SHRINKAGE = 0.3  # The share of the within-class covariance that is replaced by its mean variance
 MOST_DIRECTIONS = 256
 FLOOR_SHARE = 0.02  # Of the usual distance. It keeps a training image's own score finite.
+LEAST_FLOOR = 1e-5
 
 
 class Gallery(Part, kind="gallery"):
@@ -55,7 +56,7 @@ class Gallery(Part, kind="gallery"):
             centre=centre,
             directions=directions,
             discounts=discounts,
-            floor=max(FLOOR_SHARE * float(spread), 1e-5),
+            floor=max(FLOOR_SHARE * float(spread), LEAST_FLOOR),
             counts=counts,
             means=means,
             mean_lengths=lengths(means),
@@ -84,7 +85,8 @@ class Gallery(Part, kind="gallery"):
         to_nearest = length - best(2 * products - self.neighbour_lengths)
         cosines = best(products * (self.neighbour_lengths.clamp_min(0) + self.floor).rsqrt()) * length.rsqrt()
         # The mean of n images is itself off by 1/n of their variance, which must not count against a rare class.
-        to_means = to_means / (1 + 1 / self.counts.clamp_min(1))
+        # Where images do not vary at all, that would leave only the count, which gives a held-out image's class away.
+        to_means = LEAST_FLOOR + (to_means - LEAST_FLOOR) / (1 + 1 / self.counts.clamp_min(1))
         return torch.stack([to_means.clamp_min(self.floor / 2), to_nearest.clamp_min(self.floor), cosines], dim=-1)
 
     def testify(self, measures: Tensor, reference: Tensor) -> Tensor:
