@@ -1,27 +1,33 @@
 """Carrying on after a kill, running short of memory, ONNX, bundles and the Hub."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 from conftest import ROOT, TINY_VIT, cli, make_backbone, refused, rows_of
 from hub_mock import hub_mock
 from PIL import Image, ImageOps
+from safetensors.torch import save_file
 
 from clip_voso import Detector
+from clip_voso.api.bundle import _write_timm
 from clip_voso.api.onnx_resize import put_resizing_first
 from clip_voso.base.runtime import Runtime
 from clip_voso.data import stream
 from clip_voso.data.images import Preprocess
 from clip_voso.data.sources import open_source
 from clip_voso.features.clip.vision import ClipEncoder
+from clip_voso.features.timm_model import load_timm_model
 
 KILLED_IN_THE_TENTH_BATCH = """
 import itertools, os, signal
@@ -151,6 +157,16 @@ def test_a_bundle_needs_nothing_else(backbone, second_encoder, quick, data, tmp_
     moved = Detector.load((tmp_path / "bundle").rename(tmp_path / "moved"))
     assert moved.predict(images) == expected and len(moved.encoders) == 2
     assert moved.with_classes(["owl", "bee"]).classes.names == ("owl", "bee")
+
+
+def test_a_bundled_timm_model_keeps_the_input_size_of_its_weights(tmp_path):
+    model = timm.create_model("test_vit", num_classes=0, img_size=96)
+    settings = {"input_size": [3, 96, 96], "fixed_input_size": True, "mean": [0.5] * 3, "std": [0.5] * 3}
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "test_vit", "pretrained_cfg": settings}))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    (copy := tmp_path / "copy").mkdir()
+    _write_timm(SimpleNamespace(place=str(tmp_path)), copy)
+    assert load_timm_model(str(copy)).pos_embed.equal(model.pos_embed)
 
 
 def test_a_pushed_detector_comes_back_from_the_hub(run, data, tmp_path):

@@ -53,7 +53,7 @@ def _write_timm(encoder: Any, folder: Path) -> None:
 
     model, name = load_timm_model(encoder.place), encoder.place
     save_model(model, str(folder / "model.safetensors"))
-    settings = {key: model.pretrained_cfg[key] for key in ("input_size", "mean", "std")}
+    settings = {key: model.pretrained_cfg[key] for key in ("input_size", "fixed_input_size", "mean", "std")}
     config = {"architecture": model.pretrained_cfg.get("architecture")}
     if local := folder_of(name):  # These may change the architecture's arguments.
         config = json.loads((local / "config.json").read_bytes())
