@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from clip_voso import VosoError
-from clip_voso.detect.calibration import Calibration, probe_pixels
+from clip_voso.detect.calibration import Calibration, HeldOut, probe_pixels
 from clip_voso.detect.ranking import Ranking
 from clip_voso.detect.threshold import Threshold, images_needed
 from clip_voso.evaluation import comparison
@@ -171,3 +171,28 @@ def test_the_probe_pictures_never_change():
     assert pixels.shape == (8, 3, 40, 48) and pixels.dtype == torch.uint8
     assert pixels[:, 1, 7, 9].tolist() == pytest.approx([135, 73, 117, 118, 88, 101, 107, 175], abs=1)
     assert (pixels.min(), pixels.max(), round(pixels.float().mean().item(), 1)) == (0, 255, 124.9)
+
+
+def test_a_rough_threshold_says_how_rough():
+    few, none = (Threshold(value=1.5, accept=0.9, rank=0, images=images) for images in (8, 0))
+    assert few.interval() == (pytest.approx(0.6877, abs=1e-4), 1) and none.interval() == (0, 1)  # 0.6877 ** 8 is 5%.
+    assert "for 90% acceptance, from only 8 held-out images (the true rate may be as low as 69%)" in str(few)
+    assert "from a prior, as no class has an image to spare" in str(none)
+    assert not none.is_far_exceeded(100, 100)
+
+
+def test_the_alarm_allows_for_a_threshold_from_few_images():
+    threshold = Threshold(value=0.0, accept=0.99, rank=0, images=9)  # It promises no better than nine in ten.
+    assert [threshold.is_far_exceeded(count, 100) for count in (51, 52)] == [False, True]
+
+
+def test_a_file_carries_the_features_of_a_bounded_sample(monkeypatch):
+    monkeypatch.setattr("clip_voso.detect.calibration.MOST_HELD_OUT_FEATURES", 3)
+    digests = torch.tensor([5, 2, 9, 1])
+    sample = HeldOut(features=(digests[:, None] * 2,), scores=digests * 3, digests=digests, folds=digests * 4).sample()
+    assert [sample.features[0][:, 0].tolist(), sample.scores.tolist(), sample.folds.tolist()] == [
+        [2, 4, 10],
+        [3, 6, 15],
+        [4, 8, 20],
+    ]
+    assert sample.digests.tolist() == [1, 2, 5] and sample.sample() is sample

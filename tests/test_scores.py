@@ -22,6 +22,7 @@ from clip_voso.detect.heads.linear import LinearHead
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.memory import Examples, Memory
 from clip_voso.detect.provenance import Provenance
+from clip_voso.detect.scores import trained
 from clip_voso.detect.scores.lookup import find_score
 from clip_voso.detect.statistics import ClassStatistics
 from clip_voso.features.encoder import Encoded, Encoder, Identity, extract
@@ -269,3 +270,29 @@ def test_the_default_score_is_the_best_vote():
     detector = toy_detector("msp")
     found = scores_of(replace(detector, score=find_score("witnesses")))
     np.testing.assert_allclose(found, plainly(FORMULAS["max-logit"]), rtol=1e-5)
+
+
+def test_opengan_is_its_discriminators_logit():
+    torch.manual_seed(0)
+    weights = tuple(trained.discriminator(DIM).state_dict().values())
+
+    def formula(x, image):
+        for layer in range(3):
+            x = weights[2 * layer].numpy() @ x + weights[2 * layer + 1].numpy()
+            x = x if layer == 2 else np.maximum(x, 0.2 * x)
+        return x[0]
+
+    np.testing.assert_allclose(
+        scores_of(toy_detector(trained.OpenGanScore(weights=weights))), plainly(formula), atol=1e-5
+    )
+
+
+def test_moodcat_matches_an_image_with_its_redrawing_as_the_predicted_class():
+    torch.manual_seed(0)
+    network, head = trained.Redrawer(CLASSES), LinearHead(weight=tensor(WEIGHT), bias=tensor(BIAS))
+    hidden = torch.tensor([[(8 * row + column) % 3 == 0 for column in range(8)] for row in range(8)])[None, None]
+    images, features = torch.randn(6, 3, 16, 16), tensor(TRAINING[:6] * 5 - 3)
+    classes = torch.tensor([logits(x).argmax() for x in features.numpy()])
+    score = trained.MoodCatScore(weights=tuple(network.state_dict().values()), classifier=head)
+    expected = network.match(images, network.redraw(images, hidden, classes), classes)
+    torch.testing.assert_close(score(SimpleNamespace(images=images, features=features)), expected)

@@ -250,3 +250,17 @@ def test_features_that_never_vary_do_not_give_the_class_away():
     noise = draw([16, 16, 16], gap=0)
     head = fitted(replace(noise, features=(noise.features[0], *map(torch.ones_like, noise.features[1:]))))
     assert head.cross_fit.accuracy < 0.6
+
+
+def test_held_out_evidence_leaves_out_images_that_nothing_could_judge():
+    examples = draw([6, 1, 6])
+    cross_fit, judged = fitted(examples).cross_fit, examples.labels != 1
+    held_out = cross_fit.held_out(examples)
+    assert held_out.digests.equal(examples.digests[judged]) and held_out.folds.equal(cross_fit.folds[judged])
+    assert held_out.features[1].equal(examples.features[1][judged])
+    assert held_out.scores.tolist() == cross_fit.known_scores.tolist()
+
+
+def test_with_no_other_class_bursts_lower_the_threshold_in_full():
+    many = np.arange(59.0)
+    assert threshold_of(many, np.nan, np.arange(59) // 2) == pytest.approx(2 - 58 / 59 * many.std())
