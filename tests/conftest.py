@@ -125,6 +125,7 @@ def isolated(tmp_path_factory, second_encoder):
         patch.setattr(timm_model, "open_timm_encoder", open_tiny)
         patch.setenv("CLIP_VOSO_CACHE", str(tmp_path_factory.mktemp("cache")))
         torch.set_num_threads(1)  # Tiny models only lose time to more.
+        patch.setenv("OMP_NUM_THREADS", "1")  # Batch sizes follow the threads, so child processes must agree.
         yield
 
 
