@@ -1,5 +1,6 @@
 """Runs under `accelerate launch`: several commands in one start-up, and losses that misbehave."""
 
+import atexit
 import json
 import os
 import signal
@@ -34,7 +35,13 @@ def poisoned(step):
     return voso(step) * float(os.environ.get("POISON", 1))
 
 
+def count_gloo_threads():
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    print(f"{sum('gloo' in name for name in names)} gloo threads at exit")
+
+
 if __name__ == "__main__":
+    atexit.register(count_gloo_threads)  # The first to be registered runs last.
     loop.SECONDS_BETWEEN_CHECKPOINTS = 0
     encode = ViewMaker._encode
     ViewMaker._encode = lambda *args: die_at("DIE_AT_BATCH") or encode(*args)

@@ -92,6 +92,7 @@ def results(tmp_path_factory, quick, data, run):
     output, status = finish(start(root, commands(root / "two")))
     assert status == 0, output
     assert output.count("world size 2") == 2
+    assert output.count("0 gloo threads at exit") == 2  # One that outlives Python aborts its process now and then.
     for command in commands(root / "one"):
         cli(*command)
     return root / "one", root / "two"

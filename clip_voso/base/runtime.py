@@ -1,5 +1,7 @@
 """Where a job runs: its device, its precision and its fellow processes."""
 
+import atexit
+import gc
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +10,7 @@ from typing import TypeVar, get_args
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported any later, its default arguments would keep the process group alive.
 
 from clip_voso.base.cores import usable_cores
 from clip_voso.base.defaults import Precision
@@ -59,6 +62,13 @@ def launcher_precision() -> str:
     return "fp32" if any(word.replace("_", "-").startswith("--mixed-precision") for word in typed) else "auto"
 
 
+def _disconnect() -> None:
+    """Gloo's threads must end before Python does. One that is still freeing a tensor would abort the process."""
+    gc.collect()  # A finished trainer may still hold the group, and with it the threads.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
@@ -98,6 +108,8 @@ class Runtime:
         on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or (
             expected > 1 and not torch.cuda.is_available()
         )
+        if on_cpu and not dist.is_initialized():
+            atexit.register(_disconnect)
         state = PartialState(cpu=on_cpu, timeout=PATIENCE)
         if state.num_processes != expected:
             raise VosoError(f"{expected} processes were launched, but only {state.num_processes} connected")
