@@ -9,7 +9,7 @@ encoded once, into DIR/cache. Finished measurements are kept in DIR/results.json
 import argparse
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +52,6 @@ class Split:
     unknown: dict[str, list[Path]]
     classes: ClassList
     reject: list[Path] | None = None
-    settings: dict = field(default_factory=dict)
 
 
 def images_in(folder):
@@ -74,9 +73,9 @@ def split_of(task, setting, seed):
     strangers = [path for paths in unknown.values() for path in paths]
     if setting == "three shots":
         return replace(split, train=[path for paths in train.values() for path in rng.permutation(paths)[:3]])
-    if setting == "nameless":  # The outliers shape only the prompt, which goes unheard with such names.
+    if setting == "nameless":
         numbered = ClassList.of(list(train), [f"sku {n + 1:02d}" for n in range(len(train))])
-        return replace(split, classes=numbered, settings={"masked_weight": 0})
+        return replace(split, classes=numbered)
     if setting == "one class":
         name = list(train)[seed % len(train)]
         others = [path for path in split.known if path.parent.name != name]
@@ -113,11 +112,7 @@ class Bench:
 
     def trained(self, method, split, seed):
         args, labels = self.args, [path.parent.name for path in split.train]
-        settings = (
-            {"backbone": args.backbone, "second_encoder": args.second_encoder, "seed": seed}
-            | RECIPES[method]
-            | split.settings
-        )
+        settings = {"backbone": args.backbone, "second_encoder": args.second_encoder, "seed": seed} | RECIPES[method]
         settings |= {"bank": args.out / "cache", "precision": args.precision, "negative_share": args.negative_share}
         return clip_voso.train(split.train, labels, classes=split.classes, reject=split.reject, **settings)
 

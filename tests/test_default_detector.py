@@ -15,6 +15,8 @@ from clip_voso import Detector, VosoError
 from clip_voso.clip.trainer import PromptTrainer
 from clip_voso.features.clip import shortlist, vocabulary
 from clip_voso.features.clip.vision import open_clip_encoder
+from clip_voso.features.encoder import extract, vectors_of
+from clip_voso.voso.outliers import mask_view
 
 
 def share_accepted(detector, folder):
@@ -71,6 +73,27 @@ def test_removing_a_class_sets_a_new_threshold_at_the_old_rate(run, data):
     detector = Detector.load(run).cross_calibrated(0.9).with_classes(["blue_jay", "green_frog"])
     assert (detector.threshold.accept, detector.threshold.images) == (0.9, 48)
     assert share_accepted(detector, data / "test/red_fox") == 0 < share_accepted(detector, data / "test/blue_jay")
+
+
+def test_the_outliers_are_every_vector_of_the_masked_views_that_the_prompt_learns_from(quick, tmp_path, monkeypatch):
+    views = []
+    monkeypatch.setattr("clip_voso.clip.views.mask_view", lambda *args: views.append(mask_view(*args)) or views[-1])
+    monkeypatch.setattr("clip_voso.clip.job.LOWEST_LOTS_KEPT", 30)
+    cli("train", *quick, "--out", tmp_path)
+    detector, images = Detector.load(tmp_path), torch.cat(views)
+    outliers, specs = detector.knowledge.memory.outliers, vectors_of(detector.encoders)
+    assert len(images) == 72 and outliers.digests.equal(detector.knowledge.examples.digests[:30])
+    expected = extract(detector.encoders, detector.encoder.normalise.undo(images[:30]), specs)
+    for spec, found in zip(specs, outliers.features, strict=True):
+        torch.testing.assert_close(found, expected[spec], atol=3e-3, rtol=0)
+
+
+def test_outliers_stay_through_learning_leave_with_their_class_and_need_a_weight(run, quick, data, tmp_path):
+    learned = Detector.load(run).partial_fit(data / "ood")
+    assert len(learned.knowledge.memory.outliers) == 72
+    assert len(learned.without_classes("red fox").knowledge.memory.outliers) == 48
+    cli("train", *quick, "--masked-weight", 0, "--out", tmp_path)
+    assert Detector.load(tmp_path).knowledge.memory.outliers is None
 
 
 def test_each_held_out_prompt_misses_its_own_fold_and_follows_the_classes(

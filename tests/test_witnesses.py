@@ -36,9 +36,23 @@ def draw(counts, seed=0, first=0, gap=0.7):
     return Examples(features=features, labels=torch.from_numpy(labels), digests=digests)
 
 
-def fitted(examples, rejects=None):
+def masked(examples, seed=0):
+    """Outliers for two images in three, out of order. They all move along the same few directions."""
+    rng = torch.Generator().manual_seed(seed)
+    some = examples.take(torch.randperm(len(examples), generator=rng)[: 2 * len(examples) // 3])
+    moves = 2 * torch.randn(len(some), DIM, generator=rng) * (torch.arange(DIM) < 6)
+    return replace(some, features=tuple(kind + moves for kind in some.features), labels=0 * some.labels)
+
+
+def shifts_of(examples, outliers, kind=0):
+    clean = dict(zip(examples.digests.tolist(), examples.features[kind], strict=True))
+    pairs = zip(outliers.digests.tolist(), outliers.features[kind], strict=True)
+    return np.array([(view - clean[digest]).tolist() for digest, view in pairs if digest in clean]).reshape(-1, DIM)
+
+
+def fitted(examples, rejects=None, outliers=None):
     count = int(examples.labels.max()) + 1
-    memory = Memory.of([examples], count).with_rejects([rejects] if rejects else [])
+    memory = replace(Memory.of([examples], count).with_rejects([rejects] if rejects else []), outliers=outliers)
     return WitnessHead().fit(Knowledge((), ClassList.of([f"class {n}" for n in range(count)]), None, memory))
 
 
@@ -54,14 +68,14 @@ def auroc(head, known, unknown):
     return roc_auc_score([1] * len(known) + [0] * len(unknown), [*scores(head, known), *scores(head, unknown)])
 
 
-def plain_testimony(train, labels, image, without=None):
+def plain_testimony(train, labels, shifts, image, without=None):
     """[classes, judges], with a full covariance matrix and loops."""
     classes = range(labels.max() + 1)
     means = np.array([train[labels == label].mean(axis=0) for label in classes])
     residuals, centre = train - means[labels], means.mean(axis=0)
-    covariance = residuals.T @ residuals / len(train)
+    covariance = (residuals.T @ residuals + shifts.T @ shifts / 4) / len(train)
     metric = np.linalg.inv(shrunk_covariance(covariance, 0.3)) * 0.3 * np.trace(covariance) / DIM
-    floor = 0.02 * np.trace(covariance)
+    floor = 0.02 * np.sum(residuals**2) / len(train)
 
     def length(vector):
         return vector @ metric @ vector + floor
@@ -78,26 +92,52 @@ def plain_testimony(train, labels, image, without=None):
 
 
 @pytest.mark.parametrize("counts", [(4, 9, 6), (30, 40, 20)], ids=["fewer images than dimensions", "more"])
-def test_votes_are_the_weighted_testimony_of_a_plain_implementation(counts):
+@pytest.mark.parametrize("outlier_count", [0, 1000])
+def test_votes_are_the_weighted_testimony_of_a_plain_implementation(counts, outlier_count):
     examples, fresh = draw(counts), draw([2] * 4, seed=1)
-    head, labels = fitted(examples), examples.labels.numpy()
+    outliers = masked(examples).take(slice(outlier_count))
+    head, labels = fitted(examples, outliers=outliers), examples.labels.numpy()
     for row, votes in enumerate(head(*fresh.features)):
-        pairs = zip(examples.features, fresh.features, strict=True)
-        testimony = np.hstack([plain_testimony(a.double().numpy(), labels, b[row].double().numpy()) for a, b in pairs])
-        np.testing.assert_allclose(votes, testimony @ head.weights.numpy() + head.offsets.numpy(), atol=2e-3)
+        testimony = [
+            plain_testimony(train.double().numpy(), labels, shifts_of(examples, outliers, kind), new[row].numpy())
+            for kind, (train, new) in enumerate(zip(examples.features, fresh.features, strict=True))
+        ]
+        np.testing.assert_allclose(votes, np.hstack(testimony) @ head.weights.numpy() + head.offsets.numpy(), atol=2e-3)
 
 
-def test_each_image_is_judged_without_its_fold_and_then_without_its_class():
+@pytest.mark.parametrize("of_outliers", [False, True])
+def test_each_image_is_judged_without_its_fold_and_then_without_its_class(of_outliers):
     examples = draw([6, 7, 8])
-    folds, train, labels = torch.arange(21) % 3, examples.features[0].double().numpy(), examples.labels.numpy()
-    hearing = cross_examine(Jury.of(examples.features, examples.labels, 3, 3, None), examples, folds)
-    for row, label in enumerate(labels):
-        rest, others = (folds != folds[row]).numpy(), hearing.other_classes[row, :2]
+    folds, outliers = torch.arange(21) % 3, masked(examples)
+    hearing = cross_examine(Jury.of(examples, outliers, 3, 3, None), examples, outliers, folds, of_outliers)
+    shown = outliers if of_outliers else examples
+    for row, (digest, image) in enumerate(zip(shown.digests.tolist(), shown.features[0].numpy(), strict=True)):
+        source = examples.digests.tolist().index(digest)
+        label, rest = int(examples.labels[source]), examples.take(folds != folds[source])
+        others, train = hearing.other_classes[row, :2], rest.features[0].double().numpy()
         assert {label, *others.tolist()} == {0, 1, 2} and hearing.has_other[row].tolist() == [True, True, False]
-        known, unknown = (plain_testimony(train[rest], labels[rest], train[row], gone) for gone in (None, label))
+        known, unknown = (
+            plain_testimony(train, rest.labels.numpy(), shifts_of(rest, outliers), image, gone)
+            for gone in (None, label)
+        )
         np.testing.assert_allclose(hearing.own[row, :4], known[label], atol=2e-3)
         np.testing.assert_allclose(hearing.others[row, :2, :4], known[others], atol=2e-3)
         np.testing.assert_allclose(hearing.as_unknown[row, :2, :4], unknown[others], atol=2e-3)
+
+
+def test_outliers_teach_which_changes_leave_an_image_known():
+    examples, unknown = draw([20] * 4, gap=0.5), draw([60] * 4, seed=2, first=4, gap=0.5)
+    changed = masked(draw([90] * 4, seed=1, gap=0.5), seed=1)
+    without, taught = (auroc(fitted(examples, outliers=given), changed, unknown) for given in (None, masked(examples)))
+    assert 1 - taught < 0.85 * (1 - without)
+
+
+def test_only_a_lone_class_sets_its_threshold_by_its_outliers_too():
+    lone, pair = draw([12]), draw([6, 6])
+    cross_fit = fitted(lone, outliers=masked(lone)).cross_fit
+    assert len(cross_fit.outlier_scores) == 8 and cross_fit.outlier_scores.mean() < cross_fit.scores.mean()
+    assert cross_fit.threshold(0.95).value < replace(cross_fit, outlier_scores=torch.empty(0)).threshold(0.95).value
+    assert not len(fitted(pair, outliers=masked(pair)).cross_fit.outlier_scores)
 
 
 def test_names_speak_against_their_rivals_and_far_words_and_meet_a_prompt_that_missed_them():
@@ -202,7 +242,7 @@ def test_examples_to_reject_help_on_their_kind_and_hurt_no_other():
 def test_the_order_of_arrival_leaves_no_trace():
     examples, fresh = draw([9, 12, 7]), draw([3] * 4, seed=1)
     order = torch.randperm(28, generator=torch.Generator().manual_seed(0))
-    one, other = fitted(examples), fitted(examples.take(order))
+    one, other = (fitted(given, outliers=masked(examples)) for given in (examples, examples.take(order)))
     assert one(*fresh.features).equal(other(*fresh.features))
     assert one.cross_fit.scores[order].equal(other.cross_fit.scores)
 
@@ -213,20 +253,35 @@ def test_neighbours_are_bounded_and_rare_classes_keep_theirs(monkeypatch):
     assert gallery.neighbour_labels.bincount().tolist() == [3, 10, 10] and gallery.counts.tolist() == [3, 50, 60]
 
 
-def threshold_of(known, unknown, groups=None):
+def threshold_of(known, unknown, groups=None, outliers=()):
     known = torch.tensor(known)
     groups = torch.arange(len(known)) if groups is None else torch.tensor(groups)
-    unknown = torch.full_like(known, unknown)
-    found = CrossFit(scores=known, is_correct=known > 0, unknown_scores=unknown, groups=groups, folds=groups, guess=0)
-    return found.threshold(0.95).value
+    scores = {"unknown_scores": torch.full_like(known, unknown), "outlier_scores": torch.tensor(outliers)}
+    return (
+        CrossFit(scores=known, is_correct=known > 0, groups=groups, folds=groups, guess=0, **scores)
+        .threshold(0.95)
+        .value
+    )
 
 
-def test_the_threshold_is_an_order_statistic_a_prediction_bound_or_lower_for_bursts():
-    many, few, pairs = np.arange(59.0), np.array([1.0, 2, 4, 5]), np.arange(59) // 2
-    assert threshold_of(many, -100) == threshold_of(many, 30, pairs) == 2
-    assert threshold_of(many, -5, pairs) == -5
-    assert threshold_of(many, -100, pairs) == pytest.approx(2 - 58 / 59 * many.std())
-    assert threshold_of(few, 9) == pytest.approx(stats.t.ppf(0.05, 3, 3, few.std(ddof=1) * np.sqrt(1.25)))
+def test_the_threshold_is_a_mean_of_order_statistics_or_lower_for_bursts():
+    many, pairs = np.sqrt(np.arange(99.0)), np.arange(99) // 2
+    usual = pytest.approx(np.diff(stats.beta.cdf(np.arange(100) / 99, 5, 95)) @ many)
+    assert threshold_of(many, -100) == usual and threshold_of(many, 30, pairs) == usual
+    assert threshold_of(many, 1, pairs) == 1
+    assert threshold_of(many, -100, pairs) + 98 / 99 * many.std() == usual
+
+
+def test_few_scores_give_a_prediction_bound_which_outliers_widen_without_counting_as_images():
+    def bound(scores, images):
+        return pytest.approx(
+            stats.t.ppf(0.05, images - 1, np.mean(scores), stats.tstd(scores) * np.sqrt(1 + 1 / images))
+        )
+
+    few, skewed = [1.0, 2, 4, 5], np.arange(39.0) ** 2
+    assert threshold_of(few, 9) == bound(few, 4)
+    assert threshold_of(few, np.nan, outliers=[0.0, -1]) == bound([*few, 0, -1], 4)
+    assert threshold_of(skewed[:38], 9) == bound(skewed[:38], 38) and threshold_of(skewed, 9) > 0
 
 
 def test_the_far_vote_and_the_rejects_move_all_votes_as_documented(monkeypatch):
@@ -262,5 +317,6 @@ def test_held_out_evidence_leaves_out_images_that_nothing_could_judge():
 
 
 def test_with_no_other_class_bursts_lower_the_threshold_in_full():
-    many = np.arange(59.0)
-    assert threshold_of(many, np.nan, np.arange(59) // 2) == pytest.approx(2 - 58 / 59 * many.std())
+    many = np.arange(99.0)
+    lowered = threshold_of(many, np.nan) - threshold_of(many, np.nan, np.arange(99) // 2)
+    assert lowered == pytest.approx(98 / 99 * many.std())

@@ -21,8 +21,9 @@ from clip_voso.clip.losses import LOSSES, Loss, inputs_of
 from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.clip.streaming import BankFiller, StreamedPlan
 from clip_voso.clip.trainer import ClassEncoder, PromptTrainer, initial_context
-from clip_voso.clip.views import VIEWS, Rows, ViewMaker, view_of
+from clip_voso.clip.views import OUTLIER, VIEWS, Rows, ViewMaker, view_of
 from clip_voso.data.classes import ClassList
+from clip_voso.data.image_table import LOWEST_LOTS_KEPT
 from clip_voso.data.samples import Source, count_of
 from clip_voso.data.tables import read_lines
 from clip_voso.detect.class_text import ClassText
@@ -101,11 +102,13 @@ def train_prompt(
 
         zero_shot = encoder.text.embed_templates(classes.names, text.templates)
         maker = ViewMaker(encoder, selection.train, classes, zero_shot, recipe, encoders[1:])
-        text = _learn_prompt(run, bank, maker, text, zero_shot, loss, specs)
         centred = ViewMaker(
             encoder, selection.train, classes, zero_shot, replace(recipe, centre_first=True), encoders[1:]
         )
-        knowledge = Knowledge(encoders, classes, text, Memory.of(_scoring_examples(bank, centred, specs), len(classes)))
+        outliers = _outliers(bank, centred) if recipe.weighs_witnesses and "masked" in inputs else None
+        text = _learn_prompt(run, bank, maker, text, zero_shot, loss, specs)
+        memory = Memory.of(_scoring_examples(bank, centred, specs), len(classes))
+        knowledge = Knowledge(encoders, classes, text, memory and replace(memory, outliers=outliers))
         if reject:
             knowledge = absorb_rejects(knowledge, specs, reject, bank)
 
@@ -149,6 +152,16 @@ def _learn_prompt(
         contexts = held_out_contexts(learned, start, batches, plan, torch.from_numpy(maker.table.digests))
         text = replace(text, held_out=tuple(replace(text, context=context) for context in contexts))
     return replace(text.for_names(tower, names), words=words)
+
+
+def _outliers(bank: Path, maker: ViewMaker) -> Examples:
+    """The masked views of the first images, which are a random sample. Their other views join the same pass."""
+    first = np.arange(min(len(maker.table), LOWEST_LOTS_KEPT))
+    rows = open_bank(bank, maker, Rows(first, np.zeros_like(first)), {OUTLIER, "masked", *maker.vectors})[OUTLIER][
+        first
+    ]
+    digests = torch.from_numpy(maker.table.digests[first])
+    return Examples(features=rows.cpu().split(maker.widths(), dim=1), labels=0 * digests, digests=digests).rounded()
 
 
 def _scoring_examples(bank: Path, maker: ViewMaker, specs: Sequence[FeatureSpec]) -> Iterator[Examples]:

@@ -23,6 +23,8 @@ from clip_voso.features.store import Column, row_ids
 from clip_voso.voso.outliers import draw_damage, fill_for, mask_view, mix_view
 
 VIEWS = "clean", "patches", "masked", "mixed"
+OUTLIER = "outlier"  # Every vector of the masked view, side by side
+DAMAGED = {"masked", "mixed", OUTLIER}
 
 
 def view_of(spec: FeatureSpec) -> str:
@@ -69,9 +71,14 @@ class ViewMaker:
         dim = self.directions.shape[1]
         if spec := self.vectors.get(view):
             return self.encoders[spec.encoder].row_shape(spec.kind), torch.float32
+        if view == OUTLIER:
+            return (sum(self.widths()),), torch.float32
         if view == "patches":
             return (int(np.prod(self.encoder.visual.grid_size)), dim), torch.float16
         return (dim + {"masked": 1, "mixed": 2}[view],), torch.float32
+
+    def widths(self) -> list[int]:
+        return [self.layout(view)[0][0] for view in self.vectors]
 
     def settings(self, view: str) -> dict[str, Any]:
         """Everything that a view's rows depend on, other than what `row_ids` covers."""
@@ -81,6 +88,7 @@ class ViewMaker:
             "masked": saliency | {"beta": recipe.masked_beta, "fill": recipe.fill},
             "mixed": saliency | {"beta": recipe.mixed_beta, "blend": recipe.blend_beta},
         }
+        damaged[OUTLIER] = damaged["masked"] | {"others": [other.fingerprint for other in self.encoders[1:]]}
         return {"encoder": self.encoder.fingerprint} | damaged.get(view, {})
 
     def row_ids(self, view: str, rows: Rows) -> np.ndarray:
@@ -89,7 +97,7 @@ class ViewMaker:
         chance = row_ids(table.lots[rows.images], rows.draws)
         crop = row_ids(chance, np.array([round(self.recipe.min_crop_area * 1e6)]))
         ids = row_ids(table.digests[rows.images], np.where(self._is_centred(rows.draws), np.uint64(0), crop))
-        if view in ("masked", "mixed"):
+        if view in DAMAGED:
             ids = row_ids(ids, chance, table.labels[rows.images])
         return row_ids(ids, table.digests[self.partners(rows)]) if view == "mixed" else ids
 
@@ -139,7 +147,7 @@ class ViewMaker:
             "pixels": torch.stack([self._pixels(image, draw, image, 0) for image, draw in pairs]),
             "labels": torch.from_numpy(self.table.labels[rows.images]),
         }
-        if {"masked", "mixed"} & set(views):
+        if DAMAGED & set(views):
             loaded["damage"] = torch.cat([draw_damage(self.recipe, self._rng(*pair, 1), 1) for pair in pairs], dim=1)
         if "mixed" in views:
             others = zip(self.partners(rows), pairs, strict=True)
@@ -165,12 +173,18 @@ class ViewMaker:
         made |= {view_of(spec): clean.by_kind()[spec.kind] for spec in further if not spec.encoder}
         if clean.patches is not None:
             made["patches"] = clean.patches.half()
-        if "masked" in views:
+        if "masked" in views or OUTLIER in views:
             singles = zip(images.split(1), saliency.split(1), zip(*rows, strict=True), strict=True)
             fill: Tensor | float = 0.0
             if self.recipe.fill != "zero":
                 fill = torch.cat([fill_for(one, cam, self.recipe, self._rng(*row, 3)) for one, cam, row in singles])
-            made["masked"] = torch.column_stack([encoder(mask_view(images, saliency, t1, fill)).features, t1])
+            encoded = encoder(masked := mask_view(images, saliency, t1, fill))
+            made["masked"] = torch.column_stack([encoded.features, t1])
+        if OUTLIER in views:
+            specs = self.vectors.values()
+            found = extract(self.encoders, encoder.normalise.undo(masked), [spec for spec in specs if spec.encoder])
+            found |= {FeatureSpec(kind): vectors for kind, vectors in encoded.by_kind().items()}
+            made[OUTLIER] = torch.column_stack([found[spec] for spec in specs])
         if "mixed" in views:
             mixed = mix_view(images, encoder.normalise(loaded["partners"]), saliency, t2, lam)
             made["mixed"] = torch.column_stack([encoder(mixed).features, t2, lam])

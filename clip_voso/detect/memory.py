@@ -47,6 +47,14 @@ class Examples(Part, kind="examples"):
         features = tuple(column[rows] for column in self.features)
         return type(self)(features=features, labels=self.labels[rows], digests=self.digests[rows])
 
+    def of_images(self, digests: Tensor) -> Self:
+        return self.take(torch.isin(self.digests, digests))
+
+    def places_of(self, digests: Tensor) -> Tensor:
+        """A row for each of these images, which must all be here."""
+        ordered, rows = self.digests.sort(stable=True)
+        return rows[torch.searchsorted(ordered, digests)]
+
     def rounded(self) -> Self:
         """To fp16, which halves a detector's file."""
         limit = torch.finfo(torch.half).max
@@ -69,6 +77,7 @@ class Memory(Part, kind="memory"):
     examples: Examples | None  # A bounded sample of them, in their order of arrival
     digests: Tensor  # Of every image
     rejects: Examples | None = None  # A bounded sample of the images to reject, whose labels mean nothing
+    outliers: Examples | None = None  # Masked views of some images, which only their digests tie to a class
 
     @classmethod
     def of(cls, batches: Iterable[Examples], classes: int, earlier: "Memory | None" = None) -> "Memory | None":
@@ -92,6 +101,7 @@ class Memory(Part, kind="memory"):
             examples=examples,
             digests=torch.cat(digests).unique(),
             rejects=earlier.rejects if earlier else None,
+            outliers=earlier.outliers if earlier else None,
         )
 
     def with_rejects(self, batches: Iterable[Examples]) -> "Memory":
@@ -111,7 +121,10 @@ class Memory(Part, kind="memory"):
             kept = (labels >= 0) | (len(rows) == len(self.statistics.counts))
             digests = digests[~torch.isin(digests, examples.digests[~kept])]
             examples = Examples(features=examples.features, labels=labels, digests=examples.digests).take(kept)
-        return replace(self, statistics=statistics, examples=examples or None, digests=digests)
+        outliers = self.outliers and self.outliers.of_images(digests)
+        return replace(
+            self, statistics=statistics, examples=examples or None, digests=digests, outliers=outliers or None
+        )
 
 
 def _blocks(batches: Iterable[Examples]) -> Iterator[Examples]:

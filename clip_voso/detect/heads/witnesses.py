@@ -60,19 +60,20 @@ class WitnessHead(Head, kind="witness-head"):
             examples = Examples.joined([examples, replace(rejects, labels=torch.full_like(rejects.labels, classes))])
         order = examples.digests.argsort(stable=True)  # So that the order of arrival leaves no trace
         examples = examples.take(order)
+        outliers = (knowledge.memory.outliers or examples.take(slice(0))).of_images(examples.digests)
         groups = near_copy_groups(examples.features, examples.labels)
         folds = deal_folds(groups, examples.labels, FOLDS_OF_FEW if len(examples) < MANY else FOLDS_OF_MANY)
 
         names = NameWitness.of(knowledge) if len(examples) > 1 else None
-        jury = Jury.of(examples.features, examples.labels, classes, classes + bool(rejects), names)
-        hearing = cross_examine(jury, examples, folds)
+        jury = Jury.of(examples, outliers, classes, classes + bool(rejects), names)
+        hearing = cross_examine(jury, examples, outliers, folds)
         weighed = Hearing(*(column[:MOST_WEIGHED] for column in hearing))
         weights, bias = fit_weights(
             weighed.own[weighed.has_own], weighed.as_unknown[weighed.has_other[:, 0]], jury.prior()
         )
         far_weights, far_share = jury.far_vote(weights)
 
-        rarity = float(cost_of_one_shot(jury, examples, groups, hearing) @ weights)
+        rarity = float(cost_of_one_shot(jury, examples, outliers, groups, hearing) @ weights)
         own = (hearing.own @ weights).where(hearing.has_own, torch.nan)
         offsets, own_offsets = class_offsets(own, examples.labels.clamp_max(classes - 1), jury.counts[:classes], rarity)
         head = replace(
@@ -80,11 +81,16 @@ class WitnessHead(Head, kind="witness-head"):
         )
 
         votes, unknown = head._held_out_votes(hearing, own_offsets + bias)
+        outlier_scores = torch.empty(0)
+        if classes == 1 and outliers:  # No other class is there to show how far a lone one may reach.
+            masked = cross_examine(jury, examples, outliers, folds, of_outliers=True)
+            outlier_scores = head._held_out_votes(masked, head.offsets.expand(len(outliers)))[0][masked.has_own, 0]
         rows = order.argsort()[: len(knowledge.examples)]
         cross_fit = CrossFit(
             scores=votes.amax(dim=1).where(hearing.has_own, torch.nan)[rows],
             is_correct=(votes[:, :1] > votes[:, 1:]).all(dim=1)[rows],
             unknown_scores=unknown.amax(dim=1).where(hearing.has_other[:, 0], torch.nan)[rows],
+            outlier_scores=outlier_scores,
             groups=groups[rows],
             folds=folds[rows],
             guess=float(jury.testimony_at(LONE_DISTANCE) @ weights[: jury.image_witnesses]),

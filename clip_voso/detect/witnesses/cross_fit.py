@@ -1,6 +1,7 @@
 """Testimony about each training image from a jury that never saw it, nor its near copies."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -27,19 +28,26 @@ class Hearing(NamedTuple):
     reject: Tensor  # [images, witnesses]: for the examples to reject, or very low
 
 
-def cross_examine(whole: Jury, examples: Examples, folds: Tensor) -> Hearing:
-    """Leaving a class out needs no further fit, since all that it adds to the others is a share of the covariance."""
+def cross_examine(
+    whole: Jury, examples: Examples, outliers: Examples, folds: Tensor, of_outliers: bool = False
+) -> Hearing:
+    """Leaving a class out needs no further fit, since all that it adds to the others is a share of the covariance.
+
+    With `of_outliers`, those are heard in place of the images that they were made from.
+    """
+    sources = examples.places_of(outliers.digests) if of_outliers else torch.arange(len(examples))
+    shown = replace(outliers, labels=examples.labels[sources]) if of_outliers else examples
     order: list[Tensor] = []
     pieces: list[Hearing] = []
-    for fold in folds.unique():
-        rows = (folds == fold).nonzero()[:, 0]
+    for fold in folds[sources].unique():
+        rows = (folds[sources] == fold).nonzero()[:, 0]
         order.append(rows)
-        pieces += _hear(_jury_of(whole, examples, folds != fold), examples, rows)
+        pieces += _hear(_jury_of(whole, examples.take(folds != fold), outliers), shown, rows)
     places = torch.cat(order).argsort()
     return Hearing(*(torch.cat(column)[places] for column in zip(*pieces, strict=True)))
 
 
-def cost_of_one_shot(whole: Jury, examples: Examples, groups: Tensor, full: Hearing) -> Tensor:
+def cost_of_one_shot(whole: Jury, examples: Examples, outliers: Examples, groups: Tensor, full: Hearing) -> Tensor:
     """How far each witness's testimony for a class falls when it has one example. Some large classes show it."""
     counts, labels = whole.counts[: whole.classes], examples.labels
     if counts.min() >= counts.mean() / 2:  # No class is rare.
@@ -50,16 +58,15 @@ def cost_of_one_shot(whole: Jury, examples: Examples, groups: Tensor, full: Hear
     rows = (is_thinned & full.has_own & ~torch.isin(groups, groups[is_first])).nonzero()[:MOST_THINNED, 0]
     if not len(rows):
         return torch.zeros(full.own.shape[1])
-    jury = _jury_of(whole, examples, ~is_thinned | is_first)
+    jury = _jury_of(whole, examples.take(~is_thinned | is_first), outliers)
     return (full.own[rows] - torch.cat([piece.own for piece in _hear(jury, examples, rows)])).mean(dim=0)
 
 
-def _jury_of(whole: Jury, examples: Examples, kept: Tensor) -> Jury:
+def _jury_of(whole: Jury, left: Examples, outliers: Examples) -> Jury:
     """Where no image of any class is left, the whole jury stands in, with no class to testify for."""
-    left = examples.take(kept)
     if not (left.labels < whole.classes).any():
         return whole.emptied()
-    return Jury.of(left.features, left.labels, whole.classes, len(whole.counts), whole.names)
+    return Jury.of(left, outliers, whole.classes, len(whole.counts), whole.names)
 
 
 def _hear(jury: Jury, examples: Examples, rows: Tensor) -> Iterator[Hearing]:

@@ -10,6 +10,7 @@ from clip_voso.detect.parts import Part
 
 JUDGES = "mean", "mean against other classes", "neighbour against other classes", "neighbour's direction"
 SHRINKAGE = 0.3  # The share of the within-class covariance that is replaced by its mean variance
+SHIFT_WEIGHT = 0.5  # Of the way from an image to its masked view, against 1 for the way from its class's mean
 MOST_DIRECTIONS = 256
 FLOOR_SHARE = 0.02  # Of the usual distance. It keeps a training image's own score finite.
 LEAST_FLOOR = 1e-5
@@ -38,14 +39,19 @@ class Gallery(Part, kind="gallery"):
     cosine_scale: float = 10.0
 
     @classmethod
-    def of(cls, features: Tensor, labels: Tensor, is_neighbour: Tensor, classes: int, columns: int) -> Self:
-        """Labels from `classes` up to `columns` mark examples to reject."""
+    def of(
+        cls, features: Tensor, shifts: Tensor, labels: Tensor, is_neighbour: Tensor, classes: int, columns: int
+    ) -> Self:
+        """Labels from `classes` up to `columns` mark examples to reject.
+
+        `shifts` lead from images to their masked views. Those keep part of their label, so such a change is discounted.
+        """
         counts = labels.bincount(minlength=columns).float()
         means = features.new_zeros(columns, features.shape[1]).index_add_(0, labels, features)
         means /= counts.clamp_min(1)[:, None]
         centre = means[:classes][counts[:classes] > 0].mean(dim=0)
         residuals = _tempered(features - means[labels], labels >= classes)
-        directions, discounts = _whitening(residuals)
+        directions, discounts = _whitening(torch.cat([residuals, SHIFT_WEIGHT * shifts]))
         spread = residuals.square().sum(dim=1).mean() or (features - centre).square().sum(dim=1).mean()
 
         def lengths(rows: Tensor) -> Tensor:

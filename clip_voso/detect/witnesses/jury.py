@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clip_voso.data.samples import rank_in_class
+from clip_voso.detect.memory import Examples
 from clip_voso.detect.parts import Part
 from clip_voso.detect.witnesses.gallery import JUDGES, Gallery, usual_distance
 from clip_voso.detect.witnesses.names import NameWitness
@@ -30,13 +31,19 @@ class Jury(Part, kind="jury"):
     classes: int
 
     @classmethod
-    def of(
-        cls, features: Sequence[Tensor], labels: Tensor, classes: int, columns: int, names: NameWitness | None
-    ) -> Self:
-        """The label `classes` marks examples to reject, and `columns` is one more than that if there are any."""
-        ranks = torch.from_numpy(rank_in_class(labels.numpy()))
+    def of(cls, examples: Examples, outliers: Examples, classes: int, columns: int, names: NameWitness | None) -> Self:
+        """The label `classes` marks examples to reject, and `columns` is one more than that if there are any.
+
+        Only the `outliers` that were made from these `examples` count, so an image that is left out leaves no trace.
+        """
+        ranks = torch.from_numpy(rank_in_class(examples.labels.numpy()))
         is_neighbour = ranks < max(1, int((ranks.bincount().cumsum(dim=0) <= MOST_NEIGHBOURS).sum()))
-        galleries = tuple(Gallery.of(rows, labels, is_neighbour, classes, columns) for rows in features)
+        outliers = outliers.of_images(examples.digests)
+        sources = examples.places_of(outliers.digests)
+        galleries = tuple(
+            Gallery.of(rows, masked - rows[sources], examples.labels, is_neighbour, classes, columns)
+            for rows, masked in zip(examples.features, outliers.features, strict=True)
+        )
         return cls(galleries=galleries, names=names, classes=classes)
 
     def reordered(self, rows: Tensor) -> Self:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from clip_voso.detect.calibration import HeldOut
 from clip_voso.detect.memory import Examples
-from clip_voso.detect.parts import Part
+from clip_voso.detect.parts import Part, fitted
 from clip_voso.detect.threshold import Threshold, images_needed
 
 CLEAR_OF = 0.95  # The share of stand-in unknowns that a threshold may move down to, but not among
@@ -23,6 +23,7 @@ class CrossFit(Part, kind="cross-fit"):
     scores: Tensor  # NaN where leaving the image out left nothing of its class
     is_correct: Tensor
     unknown_scores: Tensor  # With its whole class left out; NaN if there is no other
+    outlier_scores: Tensor = fitted()  # Of the masked views of a lone class, which are fewer and in no order
     groups: Tensor  # Equal for near copies
     folds: Tensor
     guess: float  # A threshold for when there is nothing else to go by
@@ -43,6 +44,8 @@ class CrossFit(Part, kind="cross-fit"):
         )
 
     def threshold(self, accept: float) -> Threshold:
+        from scipy.stats.mstats import hdquantiles
+
         known, unknown = self.known_scores, self.unknown_scores[self.unknown_scores.isfinite()].double().numpy()
         if len(known) < 2:
             value = np.quantile(unknown, 1 - ONE_SHOT_LET_IN) if len(unknown) else self.guess
@@ -51,8 +54,10 @@ class CrossFit(Part, kind="cross-fit"):
         threshold = Threshold.fit(known, accept) or Threshold(
             value=float(known.min()), accept=accept, rank=0, images=len(known)
         )
-        value = threshold.value
-        if len(sizes) < images_needed(accept):
+        # Harrell and Davis's mean of the order statistics around the rank, which one odd burst moves less
+        value = float(hdquantiles(known, 1 - accept)[0]) if threshold.rank else threshold.value
+        if len(sizes) <= 2 * images_needed(accept):
+            known = np.concatenate([known, self.outlier_scores.numpy()])
             value = min(value, _normal_bound(known, max(len(sizes), 2), accept))
         # Images that come in bursts say little about the next session. So go lower, short of the stand-in unknowns.
         in_bursts = float(sizes[sizes > 1].sum() / sizes.sum())
