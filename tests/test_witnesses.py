@@ -269,7 +269,7 @@ def test_the_threshold_is_a_mean_of_order_statistics_or_lower_for_bursts():
     usual = pytest.approx(np.diff(stats.beta.cdf(np.arange(100) / 99, 5, 95)) @ many)
     assert threshold_of(many, -100) == usual and threshold_of(many, 30, pairs) == usual
     assert threshold_of(many, 1, pairs) == 1
-    assert threshold_of(many, -100, pairs) + 98 / 99 * many.std() == usual
+    assert threshold_of(many, -100, pairs) + 3 * 98 / 99 * many.std() == usual
 
 
 def test_few_scores_give_a_prediction_bound_which_outliers_widen_without_counting_as_images():
@@ -316,7 +316,7 @@ def test_held_out_evidence_leaves_out_images_that_nothing_could_judge():
     assert held_out.scores.tolist() == cross_fit.known_scores.tolist()
 
 
-def test_with_no_other_class_bursts_lower_the_threshold_in_full():
+def test_with_no_other_class_bursts_lower_the_threshold_by_one_deviation():
     many = np.arange(99.0)
     lowered = threshold_of(many, np.nan) - threshold_of(many, np.nan, np.arange(99) // 2)
     assert lowered == pytest.approx(98 / 99 * many.std())

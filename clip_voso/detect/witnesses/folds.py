@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Squared distances, as a share of the mean within a class, averaged over the kinds of feature
-NEAR = 0.55
+NEAR = 0.45
 SAME = 0.1
 LARGEST_BURST = 10  # Without a limit, look-alikes would chain a large class into one group.
 ROWS_COMPARED = 1024

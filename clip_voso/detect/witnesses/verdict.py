@@ -11,6 +11,7 @@ from clip_voso.detect.parts import Part, fitted
 from clip_voso.detect.threshold import Threshold, images_needed
 
 CLEAR_OF = 0.95  # The share of stand-in unknowns that a threshold may move down to, but not among
+BURST_REACH = 3  # How many standard deviations it may move towards them, if every image has a near copy
 LEAST_SPREAD = 0.5  # A few images that judge each other can agree by chance, and two always do.
 ONE_SHOT_LET_IN = 0.75  # Of stand-in unknowns. On the tasks that we tuned on, this kept about 90% of known images.
 
@@ -61,8 +62,8 @@ class CrossFit(Part, kind="cross-fit"):
             value = min(value, _normal_bound(known, max(len(sizes), 2), accept))
         # Images that come in bursts say little about the next session. So go lower, short of the stand-in unknowns.
         in_bursts = float(sizes[sizes > 1].sum() / sizes.sum())
-        stand_ins = np.quantile(unknown, CLEAR_OF) if len(unknown) else -np.inf
-        value = float(np.clip(stand_ins, value - in_bursts * known.std(), value))
+        stand_ins, reach = (np.quantile(unknown, CLEAR_OF), BURST_REACH) if len(unknown) else (-np.inf, 1)
+        value = np.clip(stand_ins, value - reach * in_bursts * known.std(), value)
         return replace(threshold, value=float(value))
 
 
