@@ -316,7 +316,7 @@ def test_held_out_evidence_leaves_out_images_that_nothing_could_judge():
     assert held_out.scores.tolist() == cross_fit.known_scores.tolist()
 
 
-def test_with_no_other_class_bursts_lower_the_threshold_by_one_deviation():
+def test_with_no_other_class_bursts_lower_the_threshold_in_full():
     many = np.arange(99.0)
     lowered = threshold_of(many, np.nan) - threshold_of(many, np.nan, np.arange(99) // 2)
-    assert lowered == pytest.approx(98 / 99 * many.std())
+    assert lowered == pytest.approx(3 * 98 / 99 * many.std())

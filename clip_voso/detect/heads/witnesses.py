@@ -81,13 +81,16 @@ class WitnessHead(Head, kind="witness-head"):
         )
 
         votes, unknown = head._held_out_votes(hearing, own_offsets + bias)
+        scores = votes.amax(dim=1).where(hearing.has_own, torch.nan)
         outlier_scores = torch.empty(0)
         if classes == 1 and outliers:  # No other class is there to show how far a lone one may reach.
-            masked = cross_examine(jury, examples, outliers, folds, of_outliers=True)
-            outlier_scores = head._held_out_votes(masked, head.offsets.expand(len(outliers)))[0][masked.has_own, 0]
+            sources, count = examples.places_of(outliers.digests), jury.image_witnesses
+            change = cross_examine(jury, examples, outliers, folds, of_outliers=True).own - hearing.own[sources]
+            # A mask is made to hide what the name sees, so the name keeps its word on the whole image.
+            outlier_scores = (scores[sources] + change[:, :count] @ weights[:count])[hearing.has_own[sources]]
         rows = order.argsort()[: len(knowledge.examples)]
         cross_fit = CrossFit(
-            scores=votes.amax(dim=1).where(hearing.has_own, torch.nan)[rows],
+            scores=scores[rows],
             is_correct=(votes[:, :1] > votes[:, 1:]).all(dim=1)[rows],
             unknown_scores=unknown.amax(dim=1).where(hearing.has_other[:, 0], torch.nan)[rows],
             outlier_scores=outlier_scores,

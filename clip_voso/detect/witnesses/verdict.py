@@ -62,8 +62,8 @@ class CrossFit(Part, kind="cross-fit"):
             value = min(value, _normal_bound(known, max(len(sizes), 2), accept))
         # Images that come in bursts say little about the next session. So go lower, short of the stand-in unknowns.
         in_bursts = float(sizes[sizes > 1].sum() / sizes.sum())
-        stand_ins, reach = (np.quantile(unknown, CLEAR_OF), BURST_REACH) if len(unknown) else (-np.inf, 1)
-        value = np.clip(stand_ins, value - reach * in_bursts * known.std(), value)
+        stand_ins = np.quantile(unknown, CLEAR_OF) if len(unknown) else -np.inf
+        value = np.clip(stand_ins, value - BURST_REACH * in_bursts * known.std(), value)
         return replace(threshold, value=float(value))
 
 
