@@ -88,10 +88,7 @@ def main():
     for task in (task for path in args.tasks for task in (path, *sorted(path.glob("*/"))) if (task / "train").is_dir()):
         bench = Bench(task, encoders, args)
         for seed in args.seeds:
-            split, saved = (
-                split_of(task, "all images", seed),
-                args.out / "detectors" / f"{task.name}-{seed}.safetensors",
-            )
+            split, saved = split_of(task, "all images", seed), bench.saved(seed)
             if not saved.exists():
                 bench.trained("default", split, seed).save(saved)
             detector = Detector.load(saved, device=runtime)

@@ -94,7 +94,7 @@ class Bench:
     """One task's images, as features."""
 
     def __init__(self, task, encoders, args):
-        self.encoders, self.args, self.zero_shot = encoders, args, {}
+        self.task, self.encoders, self.args, self.zero_shot = task, encoders, args, {}
         paths = [path for part in ("train", "val", "ood") for path in images_in(task / part)]
         specs = [*vectors_of(encoders), *([PATCHES] if "locoop-fast" in args.methods else [])]
         batches = list(feature_batches(encoders, as_source(paths), specs, task.name, args.out / "cache"))
@@ -116,12 +116,19 @@ class Bench:
         settings |= {"bank": args.out / "cache", "precision": args.precision, "negative_share": args.negative_share}
         return clip_voso.train(split.train, labels, classes=split.classes, reject=split.reject, **settings)
 
-    def run(self, method, split, seed):
+    def saved(self, seed):
+        """Where the default detector of all images is kept, for check_adapt.py."""
+        return self.args.out / "detectors" / f"{self.task.name}-{seed}.safetensors"
+
+    def run(self, setting, method, split, seed):
         """Each of the method's rows, with what it says of every image."""
         if method in RECIPES:
             if split.reject:
                 yield "without them", self.judged(self.trained(method, replace(split, reject=None), seed))
-            yield method, self.judged(self.trained(method, split, seed))
+            detector = self.trained(method, split, seed)
+            if (setting, method) == ("all images", "default"):
+                detector.save(self.saved(seed))
+            yield method, self.judged(detector)
         elif method == "pytorch-ood":
             joined = torch.cat([self.features[spec] for spec in embeddings_of(self.encoders)], dim=1).cpu()
             rows, labels = self.rows_of(split.train), self.labels_of(split.train, split)
@@ -227,7 +234,7 @@ def main(words=None):
         bench = Bench(task, encoders, args) if jobs else None
         for setting, method, seed, split in jobs:
             job = {"task": task.name, "setting": setting, "method": method, "seed": seed}
-            for row, outputs in bench.run(method, split, seed):
+            for row, outputs in bench.run(setting, method, split, seed):
                 results.append(job | {"row": row, "sets": dict(bench.measured(split, *outputs))})
             write_text(log, "".join(json.dumps(result) + "\n" for result in results))
     write_text(args.out / "tables.md", text := report(results, {task.name for task in folders}))

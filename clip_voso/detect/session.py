@@ -15,6 +15,7 @@ from torch import Tensor
 
 from clip_voso.detect.calibration import HeldOut
 from clip_voso.detect.memory import Examples
+from clip_voso.detect.statistics import main_directions
 
 FOLDS = 5
 NEIGHBOURS = 10
@@ -139,17 +140,10 @@ class _Whitening:
     def __init__(self, features: Tensor, labels: Tensor) -> None:
         _, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
         means = features.new_zeros(len(counts), features.shape[1]).index_add_(0, inverse, features) / counts[:, None]
-        residuals = features - means[inverse]
-        if len(residuals) < features.shape[1]:  # The smaller of the two products has the same spectrum.
-            scatter, mixes = torch.linalg.eigh(residuals @ residuals.T)
-            self.directions = F.normalize(mixes.T @ residuals, dim=1)
-        else:
-            scatter, directions = torch.linalg.eigh(residuals.T @ residuals)
-            self.directions = directions.T
-        variances = scatter.clamp_min(0) / (scatter.sum() / features.shape[1]).clamp_min(1e-12)
+        self.directions, variances = main_directions(features - means[inverse])
         self.changes = (1 + variances * (1 - SHRINKAGE) / SHRINKAGE).rsqrt() - 1
         self.centre = features.mean(dim=0)
 
     def __call__(self, features: Tensor) -> Tensor:
         centred = features - self.centre
-        return F.normalize(centred + (centred @ self.directions.T * self.changes) @ self.directions, dim=1)
+        return F.normalize(centred + (centred @ self.directions * self.changes) @ self.directions.T, dim=1)

@@ -87,3 +87,14 @@ class ClassStatistics(Part, kind="statistics"):
         mean = self.counts @ self.means / total
         offsets = (self.means - mean) * self.counts.sqrt()[:, None]
         return type(self)(counts=total[None], means=mean[None], scatter=self.scatter.addmm(offsets.T, offsets))
+
+
+def main_directions(residuals: Tensor) -> tuple[Tensor, Tensor]:
+    """The unit directions [dim, count] in which rows vary, the widest last, and their variances over the mean one."""
+    rows, dim = residuals.shape
+    is_wide = rows < dim  # The smaller of the two products has the same spectrum.
+    variances, vectors = torch.linalg.eigh(residuals @ residuals.T if is_wide else residuals.T @ residuals)
+    level = variances.sum() / dim
+    kept = variances > 1e-3 * level.clamp_min(1e-9)
+    variances, vectors = variances[kept], vectors[:, kept]
+    return residuals.T @ vectors / variances.sqrt() if is_wide else vectors, variances / level

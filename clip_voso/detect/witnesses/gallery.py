@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from clip_voso.detect.parts import Part
+from clip_voso.detect.statistics import main_directions
 
 JUDGES = "mean", "mean against other classes", "neighbour against other classes", "neighbour's direction"
 SHRINKAGE = 0.3  # The share of the within-class covariance that is replaced by its mean variance
@@ -120,13 +121,7 @@ def _tempered(residuals: Tensor, is_reject: Tensor) -> Tensor:
 
 def _whitening(residuals: Tensor) -> tuple[Tensor, Tensor]:
     """The main directions of the residuals, and the share of a squared distance along each that is discounted."""
-    rows, dim = residuals.shape
-    is_wide = rows < dim
-    variances, vectors = torch.linalg.eigh(residuals @ residuals.T if is_wide else residuals.T @ residuals)
-    level = variances.sum() / dim
-    kept = (variances > 1e-3 * level.clamp_min(1e-9)).nonzero()[-MOST_DIRECTIONS:, 0]
-    variances, vectors = variances[kept], vectors[:, kept]
-    if not len(kept):  # A graph cannot hold an empty matrix.
-        return residuals.new_zeros(dim, 1), residuals.new_zeros(1)
-    directions = residuals.T @ vectors / variances.sqrt() if is_wide else vectors
-    return directions.contiguous(), 1 - 1 / (1 + (1 / SHRINKAGE - 1) * variances / level)
+    directions, variances = (found[..., -MOST_DIRECTIONS:] for found in main_directions(residuals))
+    if not len(variances):  # A graph cannot hold an empty matrix.
+        return residuals.new_zeros(len(directions), 1), residuals.new_zeros(1)
+    return directions.contiguous(), 1 - 1 / (1 + (1 / SHRINKAGE - 1) * variances)
