@@ -292,12 +292,13 @@ def test_the_far_vote_and_the_rejects_move_all_votes_as_documented(monkeypatch):
     head, fresh = fitted(draw([9] * 3), draw([9], seed=2, first=3)), draw([2] * 4, seed=1)
     testimony, weights = head.jury.testify(head.jury.measure(fresh.features)).numpy(), head.weights.numpy()
     images = testimony[..., :8] @ weights[:8]
-    far = logsumexp(0.75 * images[:, :3] / weights[:8].sum() + testimony[:, :3, 10:].mean(axis=-1), axis=1)
+    far = np.sort(0.75 * images[:, :3] / weights[:8].sum() + testimony[:, :3, 10:].mean(axis=-1))
+    far = 2 * logsumexp(far[:, -2:] / 2, axis=1)
     lead = np.maximum(images[:, 3] - images[:, :3].max(axis=1), 0)
     expected = (
         testimony[:, :3] @ weights + head.offsets.numpy() + (0.5 * weights.sum() / 1.75 * far - 8 * lead)[:, None]
     )
-    np.testing.assert_allclose(head(*fresh.features), expected, atol=2e-3)
+    np.testing.assert_allclose(replace(head, far_classes=2)(*fresh.features), expected, atol=2e-3)
     assert (lead > 0).tolist() == [False] * 6 + [True] * 2
 
 

@@ -11,7 +11,7 @@ from clip_voso.detect.heads.head import Head
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.memory import Examples
 from clip_voso.detect.parts import fitted
-from clip_voso.detect.witnesses.cross_fit import Hearing, cost_of_one_shot, cross_examine
+from clip_voso.detect.witnesses.cross_fit import RIVAL_CLASSES, Hearing, cost_of_one_shot, cross_examine
 from clip_voso.detect.witnesses.folds import deal_folds, near_copy_groups
 from clip_voso.detect.witnesses.jury import Jury
 from clip_voso.detect.witnesses.levels import class_offsets, likeliest_temperature
@@ -35,6 +35,8 @@ class WitnessHead(Head, kind="witness-head"):
     offsets: Tensor = fitted()  # [classes]
     far_weights: Tensor = fitted()  # [witnesses], for the vote against things that are far from every class
     far_share: float = 0.0
+    far_temperature: float = 2.0  # An image of a known kind resembles several classes, and they all speak for it.
+    far_classes: int = RIVAL_CLASSES  # No more than cross-fitting keeps, or the threshold would not fit.
     reject_weight: float = 8.0
     cross_fit: CrossFit | None = None
 
@@ -111,7 +113,9 @@ class WitnessHead(Head, kind="witness-head"):
         assert self.jury
         votes, absent = testimony @ self.weights + offsets, (offsets <= ABSENT) * ABSENT
         if self.far_share:
-            votes = votes + self.far_share * (testimony @ self.far_weights + absent).logsumexp(dim=1, keepdim=True)
+            far = (testimony @ self.far_weights + absent).topk(min(self.far_classes, self.jury.classes)).values
+            far = self.far_temperature * (far / self.far_temperature).logsumexp(dim=1, keepdim=True)
+            votes = votes + self.far_share * far
         if for_rejects is None:
             return votes
         weights = self.weights[: (count := self.jury.image_witnesses)]  # The examples to reject have no name.
