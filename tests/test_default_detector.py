@@ -78,7 +78,7 @@ def test_removing_a_class_sets_a_new_threshold_at_the_old_rate(run, data):
 def test_the_outliers_are_every_vector_of_the_masked_views_that_the_prompt_learns_from(quick, tmp_path, monkeypatch):
     views = []
     monkeypatch.setattr("clip_voso.clip.views.mask_view", lambda *args: views.append(mask_view(*args)) or views[-1])
-    monkeypatch.setattr("clip_voso.clip.job.LOWEST_LOTS_KEPT", 30)
+    monkeypatch.setattr("clip_voso.clip.job.MOST_OUTLIERS", 30)
     cli("train", *quick, "--out", tmp_path)
     detector, images = Detector.load(tmp_path), torch.cat(views)
     outliers, specs = detector.knowledge.memory.outliers, vectors_of(detector.encoders)

@@ -23,7 +23,6 @@ from clip_voso.clip.streaming import BankFiller, StreamedPlan
 from clip_voso.clip.trainer import ClassEncoder, PromptTrainer, initial_context
 from clip_voso.clip.views import OUTLIER, VIEWS, Rows, ViewMaker, view_of
 from clip_voso.data.classes import ClassList
-from clip_voso.data.image_table import LOWEST_LOTS_KEPT
 from clip_voso.data.samples import Source, count_of
 from clip_voso.data.tables import read_lines
 from clip_voso.detect.class_text import ClassText
@@ -43,6 +42,7 @@ from clip_voso.training.runs import Run, open_run, resumed_recipe
 from clip_voso.training.stages import choose_images, finish, held_out_source, provenance_of
 
 OFFERS: set[Requirement] = {"text", "words", "statistics", "examples", "patches"}
+MOST_OUTLIERS = 128  # For the image witnesses. Each costs a pass of the second encoder, and more did not help.
 
 
 def train_prompt(
@@ -156,7 +156,7 @@ def _learn_prompt(
 
 def _outliers(bank: Path, maker: ViewMaker) -> Examples:
     """The masked views of the first images, which are a random sample. Their other views join the same pass."""
-    first = np.arange(min(len(maker.table), LOWEST_LOTS_KEPT))
+    first = np.arange(min(maker.table.always_at_hand, MOST_OUTLIERS))
     rows = open_bank(bank, maker, Rows(first, np.zeros_like(first)), {OUTLIER, "masked", *maker.vectors})[OUTLIER][
         first
     ]
