@@ -16,7 +16,7 @@ from clip_voso.detect.heads.witnesses import WitnessHead
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.memory import Examples, Memory
 from clip_voso.detect.witnesses import jury as jury_module
-from clip_voso.detect.witnesses.cross_fit import cross_examine
+from clip_voso.detect.witnesses.cross_fit import cost_of_masking, cross_examine
 from clip_voso.detect.witnesses.folds import deal_folds, near_copy_groups
 from clip_voso.detect.witnesses.jury import Jury
 from clip_voso.detect.witnesses.names import NameWitness, names_help
@@ -138,6 +138,18 @@ def test_only_a_lone_class_sets_its_threshold_by_its_outliers_too():
     assert len(cross_fit.outlier_scores) == 8 and cross_fit.outlier_scores.mean() < cross_fit.scores.mean()
     assert cross_fit.threshold(0.95).value < replace(cross_fit, outlier_scores=torch.empty(0)).threshold(0.95).value
     assert not len(fitted(pair, outliers=masked(pair)).cross_fit.outlier_scores)
+
+
+def test_a_mask_costs_what_the_image_witnesses_lose_and_nothing_of_the_names():
+    shapes = {"plain": (1,), "nice": (1,), "learned": (1,), "held_out": (1, 1), "rivals": (7,), "negatives": (2, 5)}
+    words = {name: torch.randn(*shape, DIM) for name, shape in shapes.items()}
+    examples, folds = draw([12]), torch.arange(12) % 3
+    outliers = masked(examples)
+    jury = Jury.of(examples, outliers, 1, 1, NameWitness(scale=torch.tensor(1.0), kinds=1, **words))
+    clean, damaged = (cross_examine(jury, examples, outliers, folds, flag) for flag in (False, True))
+    sources = [examples.digests.tolist().index(digest) for digest in outliers.digests.tolist()]
+    cost = cost_of_masking(jury, examples, outliers, folds, clean)
+    assert cost[:, :8].equal((clean.own[sources] - damaged.own)[:, :8]) and not cost[:, 8:].any()
 
 
 def test_names_speak_against_their_rivals_and_far_words_and_meet_a_prompt_that_missed_them():

@@ -157,11 +157,10 @@ def _learn_prompt(
 def _outliers(bank: Path, maker: ViewMaker) -> Examples:
     """The masked views of the first images, which are a random sample. Their other views join the same pass."""
     first = np.arange(min(maker.table.always_at_hand, MOST_OUTLIERS))
-    rows = open_bank(bank, maker, Rows(first, np.zeros_like(first)), {OUTLIER, "masked", *maker.vectors})[OUTLIER][
-        first
-    ]
-    digests = torch.from_numpy(maker.table.digests[first])
-    return Examples(features=rows.cpu().split(maker.widths(), dim=1), labels=0 * digests, digests=digests).rounded()
+    columns = open_bank(bank, maker, Rows(first, np.zeros_like(first)), {OUTLIER, "masked", *maker.vectors})
+    features = columns[OUTLIER][first].cpu().split(maker.widths(), dim=1)
+    labels, digests = (torch.from_numpy(column[first]) for column in (maker.table.labels, maker.table.digests))
+    return Examples(features=features, labels=labels, digests=digests).rounded()
 
 
 def _scoring_examples(bank: Path, maker: ViewMaker, specs: Sequence[FeatureSpec]) -> Iterator[Examples]:

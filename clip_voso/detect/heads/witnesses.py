@@ -11,7 +11,13 @@ from clip_voso.detect.heads.head import Head
 from clip_voso.detect.knowledge import Knowledge
 from clip_voso.detect.memory import Examples
 from clip_voso.detect.parts import fitted
-from clip_voso.detect.witnesses.cross_fit import RIVAL_CLASSES, Hearing, cost_of_one_shot, cross_examine
+from clip_voso.detect.witnesses.cross_fit import (
+    RIVAL_CLASSES,
+    Hearing,
+    cost_of_masking,
+    cost_of_one_shot,
+    cross_examine,
+)
 from clip_voso.detect.witnesses.folds import deal_folds, near_copy_groups
 from clip_voso.detect.witnesses.jury import Jury
 from clip_voso.detect.witnesses.levels import class_offsets, likeliest_temperature
@@ -86,16 +92,14 @@ class WitnessHead(Head, kind="witness-head"):
         scores = votes.amax(dim=1).where(hearing.has_own, torch.nan)
         outlier_scores = torch.empty(0)
         if classes == 1 and outliers:  # No other class is there to show how far a lone one may reach.
-            sources, count = examples.places_of(outliers.digests), jury.image_witnesses
-            change = cross_examine(jury, examples, outliers, folds, of_outliers=True).own - hearing.own[sources]
-            # A mask is made to hide what the name sees, so the name keeps its word on the whole image.
-            outlier_scores = (scores[sources] + change[:, :count] @ weights[:count])[hearing.has_own[sources]]
+            falls = cost_of_masking(jury, examples, outliers, folds, hearing) @ weights
+            outlier_scores = scores[examples.places_of(outliers.digests)] - falls
         rows = order.argsort()[: len(knowledge.examples)]
         cross_fit = CrossFit(
             scores=scores[rows],
             is_correct=(votes[:, :1] > votes[:, 1:]).all(dim=1)[rows],
             unknown_scores=unknown.amax(dim=1).where(hearing.has_other[:, 0], torch.nan)[rows],
-            outlier_scores=outlier_scores,
+            outlier_scores=outlier_scores[outlier_scores.isfinite()],
             groups=groups[rows],
             folds=folds[rows],
             guess=float(jury.testimony_at(LONE_DISTANCE) @ weights[: jury.image_witnesses]),

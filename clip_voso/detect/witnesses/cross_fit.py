@@ -62,6 +62,16 @@ def cost_of_one_shot(whole: Jury, examples: Examples, outliers: Examples, groups
     return (full.own[rows] - torch.cat([piece.own for piece in _hear(jury, examples, rows)])).mean(dim=0)
 
 
+def cost_of_masking(whole: Jury, examples: Examples, outliers: Examples, folds: Tensor, full: Hearing) -> Tensor:
+    """[outliers, witnesses]: how far the testimony for an image's class falls in its masked view.
+
+    The names are left at 0, since a mask is made to hide just what they see.
+    """
+    masked = cross_examine(whole, examples, outliers, folds, of_outliers=True)
+    fall = full.own[examples.places_of(outliers.digests)] - masked.own
+    return fall * (torch.arange(fall.shape[1]) < whole.image_witnesses)
+
+
 def _jury_of(whole: Jury, left: Examples, outliers: Examples) -> Jury:
     """Where no image of any class is left, the whole jury stands in, with no class to testify for."""
     if not (left.labels < whole.classes).any():
