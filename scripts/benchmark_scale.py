@@ -1,6 +1,6 @@
 """Time and peak memory as the job grows. Each measurement runs in a process of its own.
 
-python scripts/benchmark_scale.py [images] [bank] [classes]
+python scripts/benchmark_scale.py [images] [fitting] [bank] [classes]
 """
 
 import argparse
@@ -28,7 +28,10 @@ from clip_voso.clip.batches import Plan
 from clip_voso.clip.losses import voso
 from clip_voso.clip.recipe import PromptRecipe
 from clip_voso.clip.trainer import ClassEncoder, PromptTrainer, initial_context
-from clip_voso.data.classes import imagenet
+from clip_voso.data.classes import ClassList, imagenet
+from clip_voso.detect.heads.witnesses import WitnessHead
+from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.memory import Examples, Memory
 from clip_voso.features.clip.prompt import class_prompts
 from clip_voso.features.clip.text import TextTower
 from clip_voso.features.clip.vocabulary import GROUPS, packaged_words
@@ -70,11 +73,28 @@ def images(folder):
     for count, source in {10_000: f"{folder}/0.tar", 100_000: f"{folder}/{{0..9}}.tar"}.items():
         run = f"{folder}/run{count}"
         training = ["train", "--train", source, "--backbone", str(model), "--negative-share", "0.01", "--out", run]
+        training += ["--second-encoder", "none"]
         for command in (training, ["score", source, "--detector", run, "--out", f"{run}.csv"]):
             costs[command[0], count] = measured(f"{command[0]}, {count:,} images", clip_voso, command)
     for command in ("train", "score"):
         seconds, memory = costs[command, 100_000] / costs[command, 10_000]
         print(f"{command}, ten times the images: {seconds:.1f}x the time, {memory:.2f}x the memory")
+
+
+def fit_witnesses(count, classes):
+    """On synthetic vectors as wide as the default's five."""
+    labels = torch.arange(count) % classes
+    features = tuple(
+        F.normalize(torch.randn(classes, width)[labels] + torch.randn(count, width), dim=1)
+        for width in (512, 768, 768, 768, 768)
+    )
+    memory = Memory.of([Examples(features=features, labels=labels, digests=torch.randperm(count))], classes)
+    WitnessHead().fit(Knowledge((), ClassList.of([f"class {n}" for n in range(classes)]), None, memory))
+
+
+def fitting(folder):
+    for count in 2_000, 4_000, 8_000, 16_000, 64_000:
+        measured(f"fitting the image witnesses to {count:,} images of 100 classes", fit_witnesses, count, 100)
 
 
 def steps(folder, names, rows, count):
@@ -112,7 +132,7 @@ def classes(folder):
 
 
 def main():
-    benchmarks = {"images": images, "bank": bank, "classes": classes}
+    benchmarks = {"images": images, "fitting": fitting, "bank": bank, "classes": classes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("which", nargs="*", default=list(benchmarks), help=", ".join(benchmarks))
     describe(Runtime.single())
