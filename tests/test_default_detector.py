@@ -13,6 +13,10 @@ from scipy.special import expit, logsumexp
 
 from clip_voso import Detector, VosoError
 from clip_voso.clip.trainer import PromptTrainer
+from clip_voso.data.classes import ClassList
+from clip_voso.detect.class_text import ClassText
+from clip_voso.detect.knowledge import Knowledge
+from clip_voso.detect.provenance import Provenance
 from clip_voso.features.clip import shortlist, vocabulary
 from clip_voso.features.clip.vision import open_clip_encoder
 from clip_voso.features.encoder import extract, vectors_of
@@ -146,12 +150,14 @@ def test_the_shortlist_finds_a_classs_rivals_among_a_few_thousand_words(backbone
     assert any("hound" in word for word in asked[-1])
 
 
-def test_csp_is_neglabel_on_the_farthest_nouns_and_phrases(backbone, data, monkeypatch):
+@pytest.mark.parametrize("own", [(), ("red blur", "smudge")])
+def test_csp_is_neglabel_on_the_farthest_nouns_and_phrases(backbone, data, monkeypatch, own):
     lists = {"nouns": [f"noun {n}" for n in range(45)], "adjectives": [f"adjective {n}" for n in range(24)]}
     lists |= {"people-and-amounts": lists["nouns"][:5], "pertainyms": lists["adjectives"][:4]}
     monkeypatch.setattr(vocabulary, "packaged_words", lambda kind: lists.get(kind, ["beast"]))
-    detector, path = Detector.zero_shot(list(COLOURS), backbone=backbone, device=CPU), data / "test/red_fox/00.png"
-    encoder = open_clip_encoder(backbone, CPU)
+    encoder, path = open_clip_encoder(backbone, CPU), data / "test/red_fox/00.png"
+    knowledge = Knowledge((encoder,), ClassList.of(list(COLOURS)), ClassText(own_words=own))
+    detector = Detector.from_text(knowledge, "csp", Provenance(learner="zero-shot"))
 
     def embed(words):
         return encoder.text.embed_templates(words, ["the nice {}."]).numpy()
@@ -160,11 +166,12 @@ def test_csp_is_neglabel_on_the_farthest_nouns_and_phrases(backbone, data, monke
     assert all(phrase.split()[-1] in vocabulary.PHRASE_NOUNS for phrase in phrases)
     pools = (embed(lists["nouns"][5:]), 6), (embed(phrases), 3)
     negatives = np.vstack([words[(words @ classes.T).max(axis=1).argsort()[:count]] for words, count in pools])
+    negatives = np.vstack([negatives, *(embed([word]) for word in own)])
 
     image = encoder(encoder.normalise(encoder.preprocess.pixels(Image.open(path))[None])).features[0].numpy()
     image = image * encoder.backbone.scale
     expected = expit(logsumexp(classes @ image) - logsumexp(negatives @ image))
-    assert detector.with_score("csp").predict(path)[0].score == pytest.approx(expected, rel=5e-3)
+    assert detector.predict(path)[0].score == pytest.approx(expected, rel=5e-3)
 
 
 def test_the_comparison_writes_a_row_for_each_rival(backbone, second_encoder, data, tmp_path):

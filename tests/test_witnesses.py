@@ -291,7 +291,7 @@ def test_few_scores_give_a_prediction_bound_which_outliers_widen_without_countin
         )
 
     few, skewed = [1.0, 2, 4, 5], np.arange(39.0) ** 2
-    assert threshold_of(few, 9) == bound(few, 4)
+    assert threshold_of(few, 9) == bound(few, 4) and threshold_of(few[:2], 9) == bound(few[:2], 2)
     assert threshold_of(few, np.nan, outliers=[0.0, -1]) == bound([*few, 0, -1], 4)
     assert threshold_of(skewed[:38], 9) == bound(skewed[:38], 38) and threshold_of(skewed, 9) > 0
 
