@@ -82,6 +82,12 @@ def test_the_share_of_unknowns_is_estimated_from_below():
     assert 0.26 < unknown_share(held_out, batch - 9 * (np.arange(5000) < 1500)) < 0.3
 
 
+def test_a_hard_class_and_a_few_unknowns_do_not_put_the_graph_in_charge():
+    held_out, hard_class = np.linspace(0, 1, 200), np.linspace(0, 0.5, 20)
+    assert unknown_share(held_out, np.r_[hard_class, [-9] * 10]) == 0
+    assert unknown_share(held_out, np.r_[hard_class, [-9] * 25]) > session.FULL_TRUST_SHARE
+
+
 def test_order_and_copies_change_nothing_and_the_file_is_left_alone(run, data, tmp_path):
     paths = sorted((data / "test").rglob("*.png")) + sorted((data / "ood").rglob("*.png"))
     detector, before = Detector.load(run), (run / "detector.safetensors").read_bytes()

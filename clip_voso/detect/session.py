@@ -27,6 +27,7 @@ LOW_SHARE = 0.2  # Images that score under this share of the held-out ones may b
 FULL_TRUST_SHARE = 0.125  # Of unknowns in the batch
 GRAPH_WEIGHT = 0.8
 MOST_LIFT = 3.0  # In standard deviations, were the whole batch unknown
+STRANGE_SHARE = 0.025  # A cluster is strange if the graph puts it below all but this share of the held-out images.
 CLUSTER_WEIGHT = 0.5
 MOST_BATCH_IMAGES = 2500  # In one graph
 MOST_TRAINING_IMAGES = 2500
@@ -89,7 +90,7 @@ class Session:
         # scoring find unknowns. Short of that it can only mark down an image, as it does those of a strange cluster.
         share = min(unknown_share(values[evidence], values[batch]) for values in (alone, together))
         trust = min(1.0, share / FULL_TRUST_SHARE)
-        strangeness = np.minimum(0, together - np.quantile(together[evidence], 0.05))
+        strangeness = np.minimum(0, together - np.quantile(together[evidence], STRANGE_SHARE))
         shift = trust * GRAPH_WEIGHT * np.minimum(together - alone, MOST_LIFT * share)
         shift += (1 - trust) * CLUSTER_WEIGHT * strangeness
         before, after = (np.quantile(values[evidence], self.rejected) for values in (alone, alone + shift))
@@ -113,7 +114,7 @@ def unknown_share(held_out: np.ndarray, batch: np.ndarray) -> float:
     """A cautious estimate, after Storey (2002): the excess of low scores over what chance gives known images."""
     p_values = (1 + np.searchsorted(np.sort(held_out), batch, side="right")) / (len(held_out) + 1)
     deviation = np.sqrt(LOW_SHARE * (1 - LOW_SHARE) * len(batch) * (1 + len(batch) / len(held_out)))
-    by_chance = LOW_SHARE * len(batch) + 2 * deviation + NEIGHBOURS / 2  # Fewer cannot form a neighbourhood.
+    by_chance = LOW_SHARE * len(batch) + 2 * deviation + NEIGHBOURS  # Fewer cannot fill a neighbourhood.
     return max(0.0, float(np.count_nonzero(p_values <= LOW_SHARE) - by_chance) / ((1 - LOW_SHARE) * len(batch)))
 
 
