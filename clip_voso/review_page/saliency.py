@@ -11,10 +11,11 @@ from torch import Tensor
 
 from clip_voso.detector.detector import Detector
 from clip_voso.detector.heads.linear import LinearHead
+from clip_voso.encoders.clip.vision import class_directions
 from clip_voso.evaluation.report.saliency import smoothed
 
 
-def class_directions(detector: Detector) -> Tensor | None:
+def saliency_directions(detector: Detector) -> Tensor | None:
     """What sets each class apart from the rest, in the space of the first encoder's patch features.
 
     Args:
@@ -33,9 +34,7 @@ def class_directions(detector: Detector) -> Tensor | None:
     else:
         assert isinstance(detector.head, LinearHead)
         means = detector.head.weight
-    if len(means) > 1:
-        means = means - means.mean(dim=0)
-    return means.to(detector.runtime.device)
+    return class_directions(means).to(detector.runtime.device)
 
 
 def saliency_maps(patches: Tensor, directions: Tensor, size: tuple[int, int]) -> Tensor:

@@ -21,7 +21,7 @@ from clip_voso.detector.prediction import Outputs
 from clip_voso.detector.prediction_buffer import PredictionBuffer
 from clip_voso.encoders.encoder import PATCHES
 from clip_voso.encoders.feature_stream import feature_batches
-from clip_voso.review_page.saliency import class_directions, saliency_maps
+from clip_voso.review_page.saliency import saliency_directions, saliency_maps
 
 LARGE_SIDE = 224
 SMALL_SIDE = 128
@@ -85,7 +85,7 @@ def score_images(detector: Detector, source: Source, adapt: bool, cache: Path | 
         adapt: Whether to refine the scores transductively, as `score --adapt` does.
         cache: The folder of the feature store, if features are to be kept and reused.
     """
-    directions = class_directions(detector)
+    directions = saliency_directions(detector)
     pipeline = detector.pipeline
     needs = pipeline.needs if directions is None else pipeline.needs | {PATCHES}
     total = count_of(source.parts)
