@@ -141,6 +141,7 @@ class DetectorSpec:
         if not isinstance(self.head, EnsembleHead) or not self.method.wrong_label_share:
             return bank
         fit_state = FitState(self.encoders, bank.classes, None, bank.memory)
+        say(f"checking the labels of {len(fit_state.examples):,} images")
         found = find_suspects(self.head.training_features(fit_state))
         suspects = self.runtime.gather(found)[0]  # Rounding must not give the processes different images.
         if not suspects:
@@ -158,6 +159,8 @@ class DetectorSpec:
         fit_state = FitState(encoders, bank.classes, text, memory)
         if self.reject:
             fit_state = absorb_rejects(fit_state, bank.spec.remembered, self.reject, bank.root)
+        if isinstance(head, EnsembleHead):
+            say(f"fitting the ensemble to {len(fit_state.examples):,} images")
         head = text_head(fit_state) if self.method.head == "text" else head.fit(fit_state)
         return Pipeline.assemble(fit_state, head, self.score, provenance)
 
