@@ -98,8 +98,8 @@ def print_table(results, tasks):
     runs = defaultdict(lambda: defaultdict(list))
     for row in results:
         runs[row["method"]][row["task"]].append(row)
-    print(f"| Method | Score | {' | '.join(tasks)} | Mean | Accuracy | Mean under `hardneg` |")
-    print("|---" * (len(tasks) + 5) + "|")
+    print(f"| Method | Seeds | Score | {' | '.join(tasks)} | Mean | Accuracy | Mean under `hardneg` |")
+    print("|---" * (len(tasks) + 6) + "|")
     for method, by_task in runs.items():
         if not all(task in by_task for task in tasks):
             continue
@@ -113,7 +113,8 @@ def print_table(results, tasks):
         accuracy = np.mean([np.mean([row["accuracy"] for row in by_task[task]]) for task in tasks])
         pairs = [*cells[best], cells[best].mean(axis=0), cells["hardneg"].mean(axis=0)]
         *columns, ours = (f"{fpr:.1f} / {auroc:.1f}" for fpr, auroc in pairs)
-        print(f"| {method} | `{best}` | {' | '.join(columns)} | {accuracy:.1f} | {ours} |")
+        seeds = min(len(by_task[task]) for task in tasks)
+        print(f"| {method} | {seeds} | `{best}` | {' | '.join(columns)} | {accuracy:.1f} | {ours} |")
 
 
 def main():

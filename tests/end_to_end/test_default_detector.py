@@ -180,6 +180,28 @@ def test_the_shortlist_finds_a_classs_hard_negatives_among_a_few_thousand_words(
     assert any("hound" in word for word in asked[-1])
 
 
+@pytest.mark.parametrize(("kinds", "has_hard_negatives"), [(99, True), (100, False)])
+def test_hardneg_leaves_the_hard_negatives_out_for_classes_of_many_kinds(backbone, data, kinds, has_hard_negatives):
+    share = 0.1
+    encoder = open_clip_encoder(backbone, CPU)
+    rows, _ = shortlist._pivots(encoder.text, share)
+    names = [shortlist.all_nouns()[row] for row in rows[:kinds]]  # Each is its own nearest pivot.
+    names += [f"{name} " for name in names[:5]]  # These are more classes of the same kinds.
+    classes = ClassList.of([f"class-{number}" for number in range(len(names))], names)
+    fit_state = FitState((encoder,), classes, ClassText(own_words=("smudge",), vocabulary_share=share))
+    pipeline = Pipeline.from_text(fit_state, "hardneg", Provenance(learner="zero-shot"))
+
+    embedded = vocabulary.embed_words(encoder.text, names, "")
+    words = [vocabulary.embed_words(encoder.text, ["smudge"], "")]
+    words.append(shortlist.mine_negative_labels(encoder.text, embedded, share=share).flatten(0, 1))
+    if has_hard_negatives:
+        words.append(shortlist.mine_hard_negatives(encoder.text, embedded, share=share))
+    image = Image.open(data / "test/red_fox/00.png").convert("RGB")
+    x = encoder.text.backbone.scale * encoder(encoder.normalise(encoder.preprocess.pixels(image)[None])).features[0]
+    expected = (embedded @ x).logsumexp(0) - (torch.cat(words) @ x).logsumexp(0)
+    assert Detector(pipeline).predict([image])[0].score == pytest.approx(float(expected), abs=1e-2)
+
+
 @pytest.mark.parametrize("own", [(), ("red blur", "smudge")])
 def test_csp_is_neglabel_on_the_farthest_nouns_and_phrases(backbone, data, monkeypatch, own):
     lists = {"nouns": [f"noun {n}" for n in range(45)], "adjectives": [f"adjective {n}" for n in range(24)]}

@@ -136,12 +136,12 @@ class HardNegatives(Score, kind="hardneg"):
     """The log odds of the classes against words near them and far from them: `lse(class logits) - lse(word logits)`.
 
     NegLabel's words lie far from every class, so an unknown breed of dog still looks more like a known breed than like
-    any of them. Here the words include what a near miss would be called. The score is this project's own, and is the
-    one that VOSo's prompt is trained for.
+    any of them. Here the words include what a near miss would be called, unless the classes are of a hundred kinds or
+    more. The score is this project's own, and is the one that VOSo's prompt is trained for.
 
     Attributes:
         class_embeddings: The class embeddings [classes, dim].
-        negatives: The embeddings [words, dim] of the hard negatives and the negative labels.
+        negatives: The embeddings [words, dim] of the negative labels and any hard negatives.
         scale: CLIP's logit scale.
     """
 
@@ -152,13 +152,13 @@ class HardNegatives(Score, kind="hardneg"):
     scale: Tensor = fitted()
 
     def fit(self, fit_state: FitState, head: Head) -> Self:
-        from clip_voso.encoders.clip.shortlist import mine_all_negatives
+        from clip_voso.encoders.clip.shortlist import mine_scoring_negatives
         from clip_voso.encoders.clip.vocabulary import embed_words
 
         text = fit_state.text
         names = fit_state.classes.names
         embeddings = text.class_embeddings if text.prompt else embed_words(fit_state.tower, names, "class names")
-        negatives = mine_all_negatives(fit_state.tower, names, text.own_words, text.vocabulary_share)
+        negatives = mine_scoring_negatives(fit_state.tower, names, text.own_words, text.vocabulary_share)
         return replace(self, class_embeddings=embeddings, negatives=negatives, scale=text.scale)
 
     def __call__(self, evidence: Evidence) -> Tensor:

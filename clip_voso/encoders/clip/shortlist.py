@@ -27,6 +27,7 @@ FEWEST_HARD_NEGATIVES = 1024
 HARD_NEGATIVES_PER_CLASS = 32
 MOST_HARD_NEGATIVES = 4096
 NOUNS_FOR_IMAGES = 3072
+MANY_KINDS = 100  # Classes of so many kinds of thing leave few near misses to reject.
 
 
 def all_nouns() -> list[str]:
@@ -64,9 +65,7 @@ def mine_hard_negatives(tower: TextTower, classes: Tensor, own: Sequence[str] = 
         share: The share of the usual number of words to search and to return.
     """
     nouns = all_nouns()
-    rows, pivots = _pivots(tower, share)
-    centre = pivots.mean(dim=0)
-    closeness = F.normalize(pivots - centre, dim=1) @ F.normalize(classes - centre, dim=1).T
+    rows, closeness = _closeness_to_pivots(tower, classes, share)
     count = share * min(FEWEST_HARD_NEGATIVES + HARD_NEGATIVES_PER_CLASS * len(classes), MOST_HARD_NEGATIVES)
     words = [nouns[row] for row in _nouns_of_nearest_pivots(rows, closeness, count)]
     return embed_words(tower, [*words, *own], "hard negatives")
@@ -84,6 +83,28 @@ def mine_all_negatives(tower: TextTower, names: Sequence[str], own: Sequence[str
     classes = embed_words(tower, names, "class names")
     far = mine_negative_labels(tower, classes, share=share).flatten(0, 1)
     return torch.cat([mine_hard_negatives(tower, classes, own, share), far])
+
+
+def mine_scoring_negatives(
+    tower: TextTower, names: Sequence[str], own: Sequence[str] = (), share: float = 1.0
+) -> Tensor:
+    """Return the words [words, dim] that `hardneg` scores against: all negatives, unless the classes are of many kinds.
+
+    The hard negatives of such a list, ImageNet's for one, describe its own images and far OOD images alike. They then
+    hide the difference that the negative labels show, and are left out.
+
+    Args:
+        tower: The text tower.
+        names: The class names.
+        own: The user's negative labels, which are always included.
+        share: The share of the usual number of words to search.
+    """
+    classes = embed_words(tower, names, "class names")
+    _, closeness = _closeness_to_pivots(tower, classes, share)
+    if len(closeness.argmax(dim=0).unique()) < MANY_KINDS:
+        return mine_all_negatives(tower, names, own, share)
+    far = mine_negative_labels(tower, classes, share=share).flatten(0, 1)
+    return torch.cat([embed_words(tower, own, "your words"), far]) if own else far
 
 
 def nouns_for(tower: TextTower, images: Tensor, share: float = 1.0) -> tuple[list[str], Tensor]:
@@ -126,6 +147,13 @@ def _pivots(tower: TextTower, share: float, density: int = 1) -> tuple[np.ndarra
     rows = np.arange(0, len(nouns), NOUNS_PER_PIVOT // density)
     rows = rows[evenly(len(rows), share * len(rows))]
     return rows, embed_words(tower, [nouns[row] for row in rows], "nouns")
+
+
+def _closeness_to_pivots(tower: TextTower, classes: Tensor, share: float) -> tuple[np.ndarray, Tensor]:
+    """Return the pivots' rows in `all_nouns`, and their cosines [pivots, classes], as seen from the pivots' mean."""
+    rows, pivots = _pivots(tower, share)
+    centre = pivots.mean(dim=0)
+    return rows, F.normalize(pivots - centre, dim=1) @ F.normalize(classes - centre, dim=1).T
 
 
 def _nouns_of_nearest_pivots(rows: np.ndarray, closeness: Tensor, count: float) -> np.ndarray:
