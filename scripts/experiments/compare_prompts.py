@@ -59,8 +59,8 @@ class Task:
         self.labels = np.array([self.classes.ids.index(path.parent.name) for path in known])
         source = as_source(known + images_in(folder / "ood"))
         specs = EMBEDDING, PATCHES
-        batches = list(feature_batches(self.zero_shot.encoders, source, specs, folder.name, arguments.cache))
-        self.features = {spec: torch.cat([batch.features[spec] for batch in batches]) for spec in specs}
+        batches = feature_batches(self.zero_shot.encoders, source, specs, folder.name, arguments.cache)
+        self.batches = [batch.features for batch in batches]
         self.word_scores = {name: self.zero_shot.with_score(name).score for name in WORD_SCORES}
 
     def measure(self, settings, seed):
@@ -82,12 +82,13 @@ class Task:
             if not score.lacks(pipeline.offers):
                 scores[name] = score.fit(pipeline.fit_state, pipeline.head)
 
-        evidence = pipeline.evidence(self.features)
+        batches = list(map(pipeline.evidence, self.batches))
         known = len(self.labels)
-        accuracy = float(np.mean(evidence.logits.argmax(dim=1)[:known].cpu().numpy() == self.labels))
+        classes = torch.cat([evidence.logits.argmax(dim=1) for evidence in batches]).cpu().numpy()
+        accuracy = float(np.mean(classes[:known] == self.labels))
         figures = {}
         for name, score in scores.items():
-            values = score(evidence).cpu().double().numpy()
+            values = torch.cat(list(map(score, batches))).cpu().double().numpy()
             metrics = Ranking(values[:known], values[known:]).metrics()
             figures[name] = 100 * metrics["fpr95"], 100 * metrics["auroc"]
         return {"accuracy": 100 * accuracy, "seconds": seconds, "scores": figures}
