@@ -16,6 +16,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from itertools import count, cycle, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class Timing(NamedTuple):
 
 
 class Bench:
-    """The measurements. Each name in `GROUPS` is a method, and `train` makes the detector that they use."""
+    """The measurements. Each name in `GROUPS` is a method."""
 
     def __init__(self, args, work):
         self.args = args
@@ -47,8 +48,6 @@ class Bench:
         self.numbers = count()
         self.environment = os.environ | {"CLIP_VOSO_CACHE": str(work / "cache"), "HF_HUB_OFFLINE": "1"}
         self.environment.pop("OMP_NUM_THREADS", None)
-        self.detector = work / "run"
-        self.clip = work / "clip.safetensors"
         self.rates = {}
         tests = [*args.task.glob("val/**/*.jpg"), *args.task.glob("ood/**/*.jpg")]
         self.paths = sorted(tests, key=lambda path: (path.name, path))
@@ -114,24 +113,33 @@ class Bench:
             timings[size, is_large] = self.run(name, lambda folder=folder: words(folder), rounds, **environment)
         rate = (sizes[-1] - 1) / (timings[sizes[-1], False].seconds - timings[1, False].seconds)
         self.rates[title] = rate
-        stock = self.rates.get("stock open_clip, AVX2" if environment else "stock open_clip", rate)
-        print(f"  = {rate:.1f} images/s, {rate / stock:.2f}x stock open_clip", flush=True)
+        stock = self.rates.get("stock open_clip, AVX2" if environment else "stock open_clip")
+        print(f"  = {rate:.1f} images/s" + (f", {rate / stock:.2f}x stock open_clip" if stock else ""), flush=True)
         return timings
 
-    def train(self):
-        """Train the default detector, and export a zero-shot one."""
+    @cached_property
+    def detector(self):
+        """The default detector, which is trained on first use, beside stock open_clip's pass over the same images."""
+        run = self.work / "run"
         train = self.args.task / "train"
         self.run("stock open_clip, the training images", lambda: program("open_clip_loop")(train))
-        self.command("train, with empty caches", "train", "--train", train, "--out", self.detector)
+        self.command("train, with empty caches", "train", "--train", train, "--out", run)
+        return run
+
+    @cached_property
+    def clip(self):
+        """A zero-shot detector of CLIP alone, which is exported on first use."""
         names = self.work / "names.txt"
-        names.write_text("\n".join(path.name for path in train.iterdir()))
-        self.command("export, zero-shot CLIP", "export", "", "--classes", names, "--out", self.clip)
+        names.write_text("\n".join(path.name for path in (self.args.task / "train").iterdir()))
+        file = self.work / "clip.safetensors"
+        self.command("export, zero-shot CLIP", "export", "", "--classes", names, "--out", file)
+        return file
 
     def score(self):
         """Score with stock open_clip, with CLIP alone, with the default detector and from Python."""
         self.series("stock open_clip", program("open_clip_loop"), self.args.most_slow)
-        self.series("score, CLIP alone", self.scoring(self.clip), max(self.args.sizes))
         self.series("score", self.scoring(self.detector), max(self.args.sizes))
+        self.series("score, CLIP alone", self.scoring(self.clip), max(self.args.sizes))
         self.series("Detector.predict", program("predict", self.detector), self.args.most_slow)
 
     def small(self):
@@ -261,7 +269,7 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         bench = Bench(args, Path(work))
-        for group in ("train", *args.groups):
+        for group in args.groups:
             getattr(bench, group)()
 
 

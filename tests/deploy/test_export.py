@@ -213,13 +213,24 @@ def test_real_clip_tells_its_classes_from_others():
 
 
 @pytest.mark.real_clip
-def test_the_shipped_context_opens_and_classifies():
+def test_the_shipped_prompt_gives_stock_open_clips_scores_and_takes_other_names():
     from sklearn.datasets import load_sample_image
 
     shipped = ROOT / "prompts" / "imagenet-vit-b-16.safetensors"
-    assert json.loads(safe_open(shipped, "pt").metadata()["header"])["score"]["part"] == "neglabel"
-    detector = Detector.load(shipped, score="mcm")  # Its own would embed the whole vocabulary.
+    detector = Detector.load(shipped, precision="fp32")
     assert len(detector.classes) == 1000
-    renamed = detector.with_classes(["car", "flower", "temple"])
+    temple = Image.fromarray(load_sample_image("china.jpg"))
+    file = safe_open(shipped, "pt")
+    model, _, transform = open_clip.create_model_and_transforms("ViT-B-16-quickgelu", "openai")
+    with torch.no_grad():
+        x = 100 * model.eval().encode_image(transform(temple)[None], normalize=True)[0]
+    logits = file.get_tensor("text.class_embeddings") @ x
+    score = float(logits.logsumexp(0) - (file.get_tensor("score.negatives").float() @ x).logsumexp(0))
+    (prediction,) = detector.predict([temple])
+    assert prediction.class_name == detector.classes.names[logits.argmax()]
+    assert prediction.score == pytest.approx(score, abs=0.05)
+    assert prediction.is_id == (score >= json.loads(file.metadata()["header"])["threshold"]["value"])
+
+    renamed = detector.with_score("mcm").with_classes(["car", "flower", "temple"])
     predictions = renamed.predict([load_sample_image("china.jpg"), load_sample_image("flower.jpg")])
     assert [prediction.class_name for prediction in predictions] == ["temple", "flower"]

@@ -42,6 +42,7 @@ def write_images():
     make_images(Path("blurry"), {"blurry": (15, 15, 15)}, 4, seed=5)
     make_images(Path("cifar10"), PETS | WILDLIFE, 8, seed=6)
     make_images(Path("ONE_PER_CLASS"), WORDNET_IDS, 1, seed=7)
+    make_images(Path("HELD_OUT"), WORDNET_IDS, 1, seed=17)
     savemat("test_32x32.mat", {"X": np.full((32, 32, 3, 4), 99, np.uint8), "y": np.ones((4, 1), np.uint8)})
     copies = {
         "wildlife": ("cifar100", "strays", "photos/street", "other-breeds", "dtd/images", "sun", "my-task/ood"),
