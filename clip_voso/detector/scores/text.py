@@ -152,13 +152,13 @@ class HardNegatives(Score, kind="hardneg"):
     scale: Tensor = fitted()
 
     def fit(self, fit_state: FitState, head: Head) -> Self:
-        from clip_voso.encoders.clip.shortlist import mine_scoring_negatives
+        from clip_voso.encoders.clip.shortlist import mine_all_negatives
         from clip_voso.encoders.clip.vocabulary import embed_words
 
         text = fit_state.text
         names = fit_state.classes.names
         embeddings = text.class_embeddings if text.prompt else embed_words(fit_state.tower, names, "class names")
-        negatives = mine_scoring_negatives(fit_state.tower, names, text.own_words, text.vocabulary_share)
+        negatives = mine_all_negatives(fit_state.tower, names, text.own_words, text.vocabulary_share, for_scoring=True)
         return replace(self, class_embeddings=embeddings, negatives=negatives, scale=text.scale)
 
     def __call__(self, evidence: Evidence) -> Tensor:

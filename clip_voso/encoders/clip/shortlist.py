@@ -71,7 +71,9 @@ def mine_hard_negatives(tower: TextTower, classes: Tensor, own: Sequence[str] = 
     return embed_words(tower, [*words, *own], "hard negatives")
 
 
-def mine_all_negatives(tower: TextTower, names: Sequence[str], own: Sequence[str] = (), share: float = 1.0) -> Tensor:
+def mine_all_negatives(
+    tower: TextTower, names: Sequence[str], own: Sequence[str] = (), share: float = 1.0, *, for_scoring: bool = False
+) -> Tensor:
     """Return the hard negatives and the negative labels together, as embeddings [words, dim].
 
     Args:
@@ -79,32 +81,14 @@ def mine_all_negatives(tower: TextTower, names: Sequence[str], own: Sequence[str
         names: The class names.
         own: The user's negative labels, which are always included.
         share: The share of the usual number of words to search.
+        for_scoring: Whether to leave out the hard negatives of classes of many kinds, such as ImageNet's.
+            Those words suit known images and far OOD images alike, so they raise FPR95. Training still gains from them.
     """
     classes = embed_words(tower, names, "class names")
     far = mine_negative_labels(tower, classes, share=share).flatten(0, 1)
+    if for_scoring and _has_many_kinds(tower, classes, share):
+        return torch.cat([embed_words(tower, own, "your words"), far]) if own else far
     return torch.cat([mine_hard_negatives(tower, classes, own, share), far])
-
-
-def mine_scoring_negatives(
-    tower: TextTower, names: Sequence[str], own: Sequence[str] = (), share: float = 1.0
-) -> Tensor:
-    """Return the words [words, dim] that `hardneg` scores against: all negatives, unless the classes are of many kinds.
-
-    The hard negatives of such a list, ImageNet's for one, describe its own images and far OOD images alike. They then
-    hide the difference that the negative labels show, and are left out.
-
-    Args:
-        tower: The text tower.
-        names: The class names.
-        own: The user's negative labels, which are always included.
-        share: The share of the usual number of words to search.
-    """
-    classes = embed_words(tower, names, "class names")
-    _, closeness = _closeness_to_pivots(tower, classes, share)
-    if len(closeness.argmax(dim=0).unique()) < MANY_KINDS:
-        return mine_all_negatives(tower, names, own, share)
-    far = mine_negative_labels(tower, classes, share=share).flatten(0, 1)
-    return torch.cat([embed_words(tower, own, "your words"), far]) if own else far
 
 
 def nouns_for(tower: TextTower, images: Tensor, share: float = 1.0) -> tuple[list[str], Tensor]:
@@ -154,6 +138,12 @@ def _closeness_to_pivots(tower: TextTower, classes: Tensor, share: float) -> tup
     rows, pivots = _pivots(tower, share)
     centre = pivots.mean(dim=0)
     return rows, F.normalize(pivots - centre, dim=1) @ F.normalize(classes - centre, dim=1).T
+
+
+def _has_many_kinds(tower: TextTower, classes: Tensor, share: float) -> bool:
+    """Return whether the classes have at least `MANY_KINDS` different nearest pivots."""
+    _, closeness = _closeness_to_pivots(tower, classes, share)
+    return len(closeness.argmax(dim=0).unique()) >= MANY_KINDS
 
 
 def _nouns_of_nearest_pivots(rows: np.ndarray, closeness: Tensor, count: float) -> np.ndarray:
